@@ -1,0 +1,1 @@
+"""The `twinpool` command, one file a subcommand."""

@@ -1,0 +1,1 @@
+"""Config, the controller, and the Ray actors that it supervises."""

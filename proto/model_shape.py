@@ -1,0 +1,141 @@
+"""A model's architecture, read from its `config.json`. What cannot be served right is refused."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from twinpool.proto.errors import StartupError
+
+BYTES_PER_VALUE = 2  # weights and KV are both held in 16 bits
+_MODEL_TYPES = ("llama", "mistral")
+_ROPE_KINDS = ("default", "linear", "llama3")
+
+
+@dataclass(frozen=True)
+class Rope:
+    kind: str = "default"
+    theta: float = 10000.0
+    factor: float = 1.0
+    # For the `llama3` kind alone:
+    low_freq_factor: float = 1.0
+    high_freq_factor: float = 4.0
+    original_max_positions: int = 8192
+
+
+@dataclass(frozen=True)
+class ModelShape:
+    num_layers: int
+    hidden_size: int
+    intermediate_size: int
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+    vocab_size: int
+    max_positions: int
+    norm_eps: float = 1e-6
+    rope: Rope = Rope()
+    tie_embeddings: bool = False
+    attention_bias: bool = False
+    mlp_bias: bool = False
+    checkpoint_dtype: str = "bfloat16"
+
+    @property
+    def kv_bytes_per_token(self) -> int:
+        return self.num_layers * 2 * self.num_kv_heads * self.head_dim * BYTES_PER_VALUE
+
+    @property
+    def weight_bytes(self) -> int:
+        """The size of the matrices. Norms and biases add less than a thousandth."""
+        attention = 2 * (self.num_heads + self.num_kv_heads) * self.head_dim
+        layer = attention + 3 * self.intermediate_size
+        tables = self.vocab_size * (1 if self.tie_embeddings else 2)
+        return (self.num_layers * layer + tables) * self.hidden_size * BYTES_PER_VALUE
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """One of the JSON files in a model's folder."""
+    try:
+        content = json.loads(path.read_bytes())
+    except OSError as error:
+        raise StartupError(f"cannot read {path}: {error.strerror}") from None
+    except ValueError as error:
+        raise StartupError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(content, dict):
+        raise StartupError(f"{path} does not hold a JSON object")
+    return content
+
+
+def read_shape(folder: Path) -> ModelShape:
+    path = folder / "config.json"
+    config = {key: value for key, value in read_json(path).items() if value is not None}
+    try:
+        _refuse_unsupported(config)
+        return _shape(config)
+    except KeyError as error:
+        raise StartupError(f"{path} has no {error}") from None
+    except (TypeError, ValueError, ZeroDivisionError) as error:
+        raise StartupError(f"{path} holds a wrong value: {error}") from None
+
+
+def _refuse_unsupported(config: Mapping[str, Any]) -> None:
+    if config["model_type"] not in _MODEL_TYPES:
+        raise StartupError(
+            f"model_type {config['model_type']!r} is not supported; "
+            f"these are: {', '.join(_MODEL_TYPES)}"
+        )
+    if "quantization_config" in config:
+        method = dict(config["quantization_config"]).get("quant_method", "unnamed")
+        raise StartupError(f"quantized checkpoints are not supported (quant_method {method!r})")
+    if config.get("hidden_act", "silu") != "silu":
+        raise StartupError(f"hidden_act {config['hidden_act']!r} is not supported; only silu is")
+    if config.get("partial_rotary_factor", 1) != 1:
+        raise StartupError("partial_rotary_factor is not supported")
+    # Llama ignores a `sliding_window` key, as it does in transformers.
+    window = config.get("sliding_window") if config["model_type"] == "mistral" else None
+    if window and window < config["max_position_embeddings"]:
+        raise StartupError(f"sliding_window attention ({window} tokens) is not supported")
+
+
+def _shape(config: Mapping[str, Any]) -> ModelShape:
+    hidden_size, num_heads = int(config["hidden_size"]), int(config["num_attention_heads"])
+    return ModelShape(
+        num_layers=int(config["num_hidden_layers"]),
+        hidden_size=hidden_size,
+        intermediate_size=int(config["intermediate_size"]),
+        num_heads=num_heads,
+        num_kv_heads=int(config.get("num_key_value_heads", num_heads)),
+        head_dim=int(config.get("head_dim", hidden_size // num_heads)),
+        vocab_size=int(config["vocab_size"]),
+        max_positions=int(config["max_position_embeddings"]),
+        norm_eps=float(config.get("rms_norm_eps", 1e-6)),
+        rope=_rope(config),
+        tie_embeddings=bool(config.get("tie_word_embeddings", False)),
+        attention_bias=bool(config.get("attention_bias", False)),
+        mlp_bias=bool(config.get("mlp_bias", False)),
+        checkpoint_dtype=str(config.get("dtype", config.get("torch_dtype", "bfloat16"))),
+    )
+
+
+def _rope(config: Mapping[str, Any]) -> Rope:
+    # transformers 5 writes `rope_parameters`; earlier versions `rope_scaling` and `rope_theta`.
+    rope = dict(config.get("rope_scaling") or config.get("rope_parameters") or {})
+    kind = rope.get("rope_type", rope.get("type", "default"))
+    theta = float(rope.get("rope_theta", config.get("rope_theta", 10000.0)))
+    if kind not in _ROPE_KINDS:
+        raise StartupError(
+            f"rope_type {kind!r} is not supported; these are: {', '.join(_ROPE_KINDS)}"
+        )
+    if kind == "default":
+        return Rope(kind, theta)
+    if kind == "linear":
+        return Rope(kind, theta, float(rope["factor"]))
+    return Rope(
+        kind,
+        theta,
+        float(rope["factor"]),
+        float(rope["low_freq_factor"]),
+        float(rope["high_freq_factor"]),
+        int(rope["original_max_position_embeddings"]),
+    )

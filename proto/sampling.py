@@ -1,0 +1,38 @@
+"""How a sequence's tokens are chosen, and when it ends."""
+
+from dataclasses import dataclass, field
+from hashlib import blake2b
+from struct import pack
+
+
+@dataclass(frozen=True, slots=True)
+class SamplingParams:
+    """Applied in this order: bans, logit bias, penalties, temperature, min-p, top-k, top-p.
+
+    The values have vLLM's meanings. They are checked by the router; workers trust them.
+    """
+
+    max_tokens: int = 16
+    min_tokens: int = 0  # until then, `stop_token_ids` are banned
+    stop_token_ids: tuple[int, ...] = ()  # the model's end tokens included
+    temperature: float = 1.0  # 0 is greedy
+    top_k: int = 0  # 0 is off
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0  # on tokens of the prompt and of the output
+    frequency_penalty: float = 0.0  # on tokens of the output
+    presence_penalty: float = 0.0  # on tokens of the output
+    logit_bias: dict[int, float] = field(default_factory=dict)
+    seed: int = 0  # unsigned, 64 bits
+    logprobs: int | None = None  # how many alternatives to report beside the chosen token
+    num_token_ids: int | None = None  # ids from here up only pad the embedding table
+
+    @property
+    def has_penalties(self) -> bool:
+        return bool(self.repetition_penalty != 1 or self.frequency_penalty or self.presence_penalty)
+
+
+def uniform_draw(seed: int, choice: int, position: int) -> float:
+    """The random number in [0, 1) that picks the token at `position`, on whichever worker."""
+    digest = blake2b(pack("<QII", seed, choice, position), digest_size=8).digest()
+    return (int.from_bytes(digest, "little") >> 11) / (1 << 53)

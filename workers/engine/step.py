@@ -1,0 +1,83 @@
+"""The contract of one engine step: the engine plans, an executor executes, the engine applies.
+
+A plan is a self-contained value. An executor keeps no state between plans but the KV cache, so a
+sequence can be preempted, moved or rebuilt without telling it.
+
+KV outside a worker is `[layer, K or V, head, token, dim]` in the cache's dtype, whatever the
+layout of the cache itself.
+"""
+
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from twinpool.proto.sampling import SamplingParams
+
+
+@dataclass(frozen=True, slots=True)
+class Draw:
+    """All that is needed to choose the token that follows a chunk."""
+
+    params: SamplingParams
+    uniform: float  # in [0, 1): where the token lies in the cumulative distribution, by id
+    banned_ids: tuple[int, ...] = ()
+    prompt_ids: tuple[int, ...] = ()  # this and `output_ids` only if `params.has_penalties`
+    output_ids: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Chunk:
+    """Consecutive tokens of one sequence to compute. A decode is a chunk of one token."""
+
+    seq_id: int
+    start: int  # the position of the first; the KV of all before it is in the cache
+    token_ids: tuple[int, ...]
+    block_ids: tuple[int, ...]  # the sequence's block table, which may reach past the chunk
+    draw: Draw | None = None  # None while some of the prompt is still to come
+
+
+@dataclass(frozen=True, slots=True)
+class KvSpan:
+    """The KV of one sequence's positions `start` to `end`, which need not align with blocks."""
+
+    seq_id: int
+    start: int
+    end: int
+    block_ids: tuple[int, ...]  # the sequence's block table, from position 0
+
+
+@dataclass(frozen=True, slots=True)
+class Scatter:
+    span: KvSpan
+    data: bytes
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    """Executed in this order: write the scatters, compute the chunks, read the gathers."""
+
+    scatters: tuple[Scatter, ...] = ()
+    chunks: tuple[Chunk, ...] = ()
+    gathers: tuple[KvSpan, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Sample:
+    """A chosen token. Logprobs are the model's own, before temperature, penalties and bans."""
+
+    token_id: int
+    logprob: float | None = None  # None unless `params.logprobs` asks
+    top: tuple[tuple[int, float], ...] = ()  # (id, logprob), likeliest first, ties by lower id
+
+
+@dataclass(frozen=True, slots=True)
+class StepResult:
+    samples: dict[int, list[Sample]] = field(default_factory=dict)  # by sequence; any number each
+    gathered: tuple[bytes, ...] = ()  # one for each of the plan's gathers
+    not_finite: frozenset[int] = frozenset()  # sequences whose logits held a NaN or an infinity
+
+
+class Executor(Protocol):
+    def execute(self, plan: Plan) -> Future[StepResult]:
+        """Start the plan and return at once. Plans run in the order in which they were given."""
+        ...

@@ -1,0 +1,1 @@
+"""The operations that the model is written in, for each device."""

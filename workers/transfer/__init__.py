@@ -1,0 +1,1 @@
+"""Transports that carry KV between workers."""
