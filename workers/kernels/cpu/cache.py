@@ -1,0 +1,63 @@
+"""The CPU's KV cache. It is fp16 whatever the weights are, as that keeps three more bits."""
+
+from collections.abc import Iterator
+
+import numpy as np
+from numpy.typing import NDArray
+
+from twinpool.proto.model_shape import ModelShape
+from twinpool.workers.engine.step import KvSpan
+from twinpool.workers.kernels.batch import PAGE_SIZE, Paging
+from twinpool.workers.kernels.cpu.pages import allocate
+from twinpool.workers.kernels.cpu.vector import LANES, round_up
+
+Halves = NDArray[np.uint16]
+
+
+class PanelCache:
+    """Each page of each head is laid out as the panels that attention multiplies into."""
+
+    def __init__(self, shape: ModelShape, paging: Paging) -> None:
+        self.paging = paging
+        self._head_dim = shape.head_dim
+        self.padded_dim = round_up(shape.head_dim)
+        pages = (shape.num_layers, shape.num_kv_heads, paging.num_pages)
+        self.keys: Halves = allocate((*pages, self.padded_dim, PAGE_SIZE), np.uint16)
+        self.values: Halves = allocate(
+            (*pages, self.padded_dim // LANES, PAGE_SIZE, LANES), np.uint16
+        )
+
+    def gather(self, span: KvSpan) -> bytes:
+        kv = np.empty(self._span_shape(span, self.padded_dim), np.uint16)
+        for cached, outside in self._pieces(span, kv):
+            outside[...] = cached
+        return kv[..., : self._head_dim].tobytes()
+
+    def scatter(self, span: KvSpan, data: bytes) -> None:
+        kv = np.frombuffer(data, np.uint16).reshape(self._span_shape(span, self._head_dim))
+        if padding := self.padded_dim - self._head_dim:
+            kv = np.pad(kv, [(0, 0)] * 4 + [(0, padding)])
+        for cached, outside in self._pieces(span, kv):
+            cached[...] = outside
+
+    def fill(self, value: float) -> None:
+        self.keys.view(np.float16).fill(value)
+        self.values.view(np.float16).fill(value)
+
+    def _span_shape(self, span: KvSpan, dim: int) -> tuple[int, ...]:
+        num_layers, num_heads = self.keys.shape[:2]
+        return num_layers, 2, num_heads, span.end - span.start, dim
+
+    def _pieces(self, span: KvSpan, kv: Halves) -> Iterator[tuple[Halves, Halves]]:
+        """Matching views of the cache and of `kv`, for the keys and the values of each page."""
+        pages = self.paging.pages(span.block_ids, span.end)
+        values = kv[:, 1].reshape(*kv[:, 1].shape[:-1], self.padded_dim // LANES, LANES)
+        position = span.start
+        while position < span.end:
+            index, offset = divmod(position, PAGE_SIZE)
+            count = min(PAGE_SIZE - offset, span.end - position)
+            inside = slice(offset, offset + count)
+            outside = slice(position - span.start, position - span.start + count)
+            yield self.keys[:, :, pages[index], :, inside].swapaxes(2, 3), kv[:, 0, :, outside]
+            yield self.values[:, :, pages[index], :, inside].swapaxes(2, 3), values[:, :, outside]
+            position += count

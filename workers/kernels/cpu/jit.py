@@ -1,0 +1,86 @@
+"""Compiles kernels for this host, as C functions over raw pointers, and caches them on disk."""
+
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from hashlib import sha256
+from inspect import signature
+from pathlib import Path
+from typing import Annotated, Any, TypeVar, cast
+
+from numba import njit, types
+from numba.core import caching
+from numba.core.ccallback import CFunc
+from numba.core.registry import cpu_target
+
+# A kernel's parameters are annotated with `int` or a pointer, so each is one machine word.
+F32 = Annotated[Any, types.CPointer(types.float32)]
+I64 = Annotated[Any, types.CPointer(types.int64)]
+Bits16 = Annotated[Any, types.CPointer(types.uint16)]  # bf16 or fp16
+
+HOST_TRIPLE, _HOST_CPU, _features = cpu_target.target_context.codegen().magic_tuple()
+HOST_FEATURES = frozenset(name[1:] for name in _features.split(",") if name.startswith("+"))
+
+# No fastmath: LLVM may then vectorize a loop, but never reorder a sum or fuse a product into it.
+_OPTIONS = {"error_model": "numpy", "_nrt": False}
+_compiling = threading.Lock()
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def subroutine(function: Function) -> Function:
+    """A function that only kernels call."""
+    jit = njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)
+    return cast(Function, jit(function))
+
+
+class Kernel:
+    """Decorates a function to be compiled, or read from disk, when its address is first needed."""
+
+    def __init__(self, function: Callable[..., None]) -> None:
+        self._function = function
+        self._compiled: CFunc | None = None
+        self.parameter_types = tuple(
+            types.int64 if parameter.annotation is int else parameter.annotation.__metadata__[0]
+            for parameter in signature(function).parameters.values()
+        )
+
+    @property
+    def address(self) -> int:
+        with _compiling:
+            if self._compiled is None:
+                compiled = CFunc(self._function, (self.parameter_types, types.void), {}, _OPTIONS)
+                with suppress(RuntimeError):  # no folder is writable: compile at every start
+                    compiled._cache = _DiskCache(self._function)
+                compiled.compile()
+                self._compiled = compiled
+        return int(self._compiled.address)
+
+
+@cache
+def _fingerprint() -> str:
+    digest = sha256(repr((HOST_TRIPLE, _HOST_CPU, _features)).encode())
+    here = Path(__file__).parent
+    for path in sorted([*here.glob("*.py"), *here.parent.glob("*.py")]):
+        digest.update(path.read_bytes())
+    return digest.hexdigest()[:16]
+
+
+class _FingerprintedFiles(caching.CompileResultCacheImpl):  # type: ignore[misc]
+    """Numba checks only a kernel's own file for edits, so the names of its files cover the rest.
+
+    Each name then has one possible content, and Numba writes by renaming, so processes that
+    compile at once, even on unlike hosts that share a disk, cannot spoil each other's files.
+    """
+
+    def get_filename_base(self, fullname: str, abiflags: str) -> str:
+        return f"{super().get_filename_base(fullname, abiflags)}.{_fingerprint()}"
+
+
+class _DiskCache(caching.FunctionCache):  # type: ignore[misc]
+    _impl_class = _FingerprintedFiles
+
+    def save_overload(self, sig: Any, data: Any) -> None:
+        with suppress(OSError):  # a full disk costs the next start its head start, no more
+            super().save_overload(sig, data)

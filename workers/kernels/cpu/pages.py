@@ -1,0 +1,37 @@
+"""Arrays taken straight from the system: page-aligned, zero, and not resident until written."""
+
+import math
+import mmap
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+_CACHE_LINE = 64
+_SLAB_BYTES = 256 << 20
+
+
+def allocate(
+    shape: int | tuple[int, ...], dtype: DTypeLike, huge_pages: bool = False
+) -> NDArray[Any]:
+    count = shape if isinstance(shape, int) else math.prod(shape)
+    memory = mmap.mmap(-1, count * np.dtype(dtype).itemsize, flags=mmap.MAP_PRIVATE)
+    if huge_pages and hasattr(mmap, "MADV_HUGEPAGE"):
+        with suppress(OSError):  # the system was built without them
+            memory.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(memory, dtype).reshape(shape)
+
+
+class Arena:
+    """Lays arrays end to end on huge pages, so that streaming through them seldom misses the TLB."""
+
+    def __init__(self) -> None:
+        self._free: NDArray[np.uint8] = np.empty(0, np.uint8)
+
+    def allocate(self, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
+        size = math.prod(shape) * np.dtype(dtype).itemsize
+        if len(self._free) < size:
+            self._free = allocate(max(size, _SLAB_BYTES), np.uint8, huge_pages=True)
+        taken, self._free = self._free[:size], self._free[size + -size % _CACHE_LINE :]
+        return taken.view(dtype).reshape(shape)

@@ -1,0 +1,139 @@
+"""The inner loop of every matrix product, in linear layers and attention alike.
+
+A panel is `[depth, 16]` values of 16 bits. Rows of fp32 are multiplied into panels a tile at a
+time, with the tile's sums held in registers. Whatever the tile, each sum is one chain of fused
+multiply-adds in order of depth, so a row's bits do not depend on the rows beside it.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from twinpool.workers.kernels.cpu.jit import HOST_FEATURES
+from twinpool.workers.kernels.cpu.vector import (
+    FLOATS,
+    INT32,
+    LANES,
+    Definition,
+    define,
+    emit_fma,
+    emit_load,
+    emit_splat,
+    emit_store,
+)
+
+# The rows of a full tile, and how many vectors of sums fit in registers beside the operands.
+TILE_ROWS, _MAX_SUMS = (12, 24) if "avx512f" in HOST_FEATURES else (6, 6)
+
+_INT64 = ir.IntType(64)
+
+
+class _Operands(NamedTuple):
+    """Strides count elements. A product's panels lie end to end."""
+
+    out: Any
+    out_stride: Any
+    x: Any
+    x_stride: Any
+    num_rows: Any
+    panels: Any
+    panel_stride: Any  # from one step of depth to the next
+    depth: Any
+    upcoming: Any  # laid out like `panels`, and fetched from memory meanwhile
+
+
+@dataclass(frozen=True)
+class _Product:
+    emit_load_panel: Callable[[Any, Any], Any]
+    num_panels: int
+    accumulate: bool
+
+    def emit(self, builder: Any, *arguments: Any) -> None:
+        operands = _Operands(*arguments)
+        rows = cgutils.for_range_slice(builder, _INT64(0), operands.num_rows, _INT64(TILE_ROWS))
+        with rows as (first, _):
+            tile = operands._replace(
+                out=builder.gep(operands.out, [builder.mul(first, operands.out_stride)]),
+                x=builder.gep(operands.x, [builder.mul(first, operands.x_stride)]),
+            )
+            cases = [builder.append_basic_block(f"rows{n + 1}") for n in range(TILE_ROWS)]
+            done = builder.append_basic_block("done")
+            switch = builder.switch(builder.sub(operands.num_rows, first), cases[-1])
+            for num_rows, case in enumerate(cases, 1):
+                switch.add_case(_INT64(num_rows), case)
+                builder.position_at_end(case)
+                # Few rows take several panels at once, to keep enough sums in flight.
+                width = min(self.num_panels, _MAX_SUMS // num_rows)
+                for start in range(0, self.num_panels, width):
+                    panels = range(start, min(start + width, self.num_panels))
+                    self._emit_tile(builder, tile, range(num_rows), panels)
+                builder.branch(done)
+            builder.position_at_end(done)
+
+    def _emit_tile(self, builder: Any, tile: _Operands, rows: range, panels: range) -> None:
+        def at(pointer: Any, index: int, stride: Any, offset: Any) -> Any:
+            return builder.gep(pointer, [builder.add(builder.mul(_INT64(index), stride), offset)])
+
+        outs = {
+            (row, panel): at(tile.out, row, tile.out_stride, _INT64(panel * LANES))
+            for row in rows
+            for panel in panels
+        }
+        sums = {key: cgutils.alloca_once(builder, FLOATS) for key in outs}
+        for key, out in outs.items():
+            builder.store(emit_load(builder, out) if self.accumulate else FLOATS(None), sums[key])
+
+        panel_size = builder.mul(tile.depth, tile.panel_stride)
+        with cgutils.for_range(builder, tile.depth) as loop:
+            offset = builder.mul(loop.index, tile.panel_stride)
+            weights = {}
+            for panel in panels:
+                _emit_prefetch(builder, at(tile.upcoming, panel, panel_size, offset))
+                pointer = at(tile.panels, panel, panel_size, offset)
+                weights[panel] = self.emit_load_panel(builder, pointer)
+            for row in rows:
+                x = emit_splat(builder, builder.load(at(tile.x, row, tile.x_stride, loop.index)))
+                for panel in panels:
+                    total = sums[row, panel]
+                    builder.store(emit_fma(builder, x, weights[panel], builder.load(total)), total)
+
+        for key, out in outs.items():
+            emit_store(builder, out, builder.load(sums[key]))
+
+
+def _emit_prefetch(builder: Any, pointer: Any) -> None:
+    """A prefetch never faults, so the pointer may lie past the end of its array."""
+    kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, INT32, INT32, INT32])
+    function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+    for_reading, into_every_level, as_data = INT32(0), INT32(3), INT32(1)
+    address = builder.bitcast(pointer, cgutils.voidptr_t)
+    builder.call(function, [address, for_reading, into_every_level, as_data])
+
+
+def product(
+    emit_load_panel: Callable[[Any, Any], Any], num_panels: int = 1, accumulate: bool = False
+) -> Any:
+    """An intrinsic for `out = x @ panels`, or `out += ...`, whose arguments are `_Operands`."""
+    floats, halves, size = types.CPointer(types.float32), types.CPointer(types.uint16), types.int64
+    signature = types.void(floats, size, floats, size, size, halves, size, size, halves)
+
+    def multiply(
+        _: Any,
+        out: Any,
+        out_stride: Any,
+        x: Any,
+        x_stride: Any,
+        num_rows: Any,
+        panels: Any,
+        panel_stride: Any,
+        depth: Any,
+        upcoming: Any,
+    ) -> Definition:
+        return define(signature, _Product(emit_load_panel, num_panels, accumulate).emit)
+
+    return intrinsic(multiply)

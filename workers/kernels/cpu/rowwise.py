@@ -1,0 +1,34 @@
+"""Kernels that take each row by itself. Rows are padded to whole vectors, with anything."""
+
+import math
+
+from twinpool.workers.kernels.cpu.jit import F32, I64, Kernel
+from twinpool.workers.kernels.cpu.vector import (
+    LANES,
+    first_lanes,
+    fma,
+    load,
+    splat,
+    store,
+    sum_lanes,
+)
+
+
+@Kernel
+def rms_norm(
+    row: int, scratch: F32, out: F32, x: F32, stride: int, width: int, weight: F32, eps: F32
+) -> None:
+    source, target = x + row * stride, out + row * stride
+    squares = splat(0)
+    for at in range(0, width, LANES):
+        value = first_lanes(width - at, load(source + at), splat(0))
+        squares = fma(value, value, squares)
+    scale = splat(1 / math.sqrt(sum_lanes(squares) / width + eps[0]))
+    for at in range(0, width, LANES):
+        store(target + at, load(source + at) * scale * load(weight + at))
+
+
+@Kernel
+def take_rows(row: int, scratch: F32, out: F32, x: F32, stride: int, rows: I64) -> None:
+    for at in range(0, stride, LANES):
+        store(out + row * stride + at, load(x + rows[row] * stride + at))

@@ -1,0 +1,196 @@
+"""Sampling on a CPU, a row to a task, in time linear in the vocabulary."""
+
+import math
+from collections.abc import Sequence
+from typing import Annotated, Any
+
+import numpy as np
+from llvmlite import ir
+from numba import from_dtype, types
+from numba.extending import intrinsic
+from numpy.typing import NDArray
+
+from twinpool.workers.engine.step import Draw, Sample
+from twinpool.workers.kernels.cpu.jit import F32, I64, Kernel, subroutine
+from twinpool.workers.kernels.cpu.program import Grid, Input, Program, Value
+from twinpool.workers.kernels.cpu.selection import keep_best
+from twinpool.workers.kernels.cpu.team import Team
+from twinpool.workers.kernels.cpu.vector import (
+    LANES,
+    Definition,
+    define,
+    exp,
+    first_lanes,
+    fma,
+    largest,
+    load,
+    round_up,
+    splat,
+    store,
+    sum_lanes,
+)
+from twinpool.workers.kernels.draws import EDIT, MAX_SCORE, RULE, flatten
+
+Rules = Annotated[Any, types.CPointer(from_dtype(RULE))]
+Edits = Annotated[Any, types.CPointer(from_dtype(EDIT))]
+
+_NOT_FINITE = -1  # in place of a token id
+_INPUTS = tuple(map(Input, ("num_rows", "rules", "edits", "chosen", "chosen_stride", "log_totals")))
+
+
+class CpuSampler:
+    def __init__(self, logits: NDArray[np.float32], vocab_size: int) -> None:
+        """`logits` is where each step leaves them, in rows that are padded to whole vectors."""
+        self._logits = logits
+        self._vocab_size = vocab_size
+        self._program = Program()
+        self._program.launch(
+            _sample,
+            Grid(_INPUTS[0]),
+            *(logits, logits.shape[1], vocab_size, *_INPUTS[1:]),
+            scratch_bytes=(4 + 4 + 8 + 8) * round_up(vocab_size),
+        )
+
+    def sample(self, team: Team, draws: Sequence[Draw]) -> list[Sample | None]:
+        """None for a row whose logits are not all finite."""
+        flat = flatten(draws, self._vocab_size)
+        nums_top = flat.rules["num_top"].tolist()
+        chosen = np.empty((len(draws), 1 + max(0, *nums_top)), np.int64)
+        log_totals = np.empty(len(draws), np.float32)
+        values: list[Value] = [
+            len(draws),
+            flat.rules,
+            flat.edits,
+            chosen,
+            chosen.shape[1],
+            log_totals,
+        ]
+        self._program.run(team, dict(zip(_INPUTS, values, strict=True)))
+
+        samples: list[Sample | None] = []
+        for row, (token_id, num_top) in enumerate(
+            zip(chosen[:, 0].tolist(), nums_top, strict=True)
+        ):
+            if token_id == _NOT_FINITE:
+                samples.append(None)
+            elif num_top < 0:
+                samples.append(Sample(token_id))
+            else:
+                ids = chosen[row, : 1 + num_top]
+                logprob, *others = (self._logits[row, ids] - log_totals[row]).tolist()
+                top = sorted(zip(ids[1:].tolist(), others, strict=True), key=lambda pair: -pair[1])
+                samples.append(Sample(token_id, logprob, tuple(top)))
+        return samples
+
+
+@Kernel
+def _sample(
+    row: int,
+    scratch: F32,
+    all_logits: F32,
+    stride: int,
+    vocab_size: int,
+    rules: Rules,
+    edits: Edits,
+    all_chosen: I64,
+    chosen_stride: int,
+    log_totals: F32,
+) -> None:
+    """Fills a row of `all_chosen` with the token and then, in order of id, the likeliest ones."""
+    logits, chosen = all_logits + row * stride, all_chosen + row * chosen_stride
+    rule = _record_at(rules + row)
+    padded = -(-vocab_size // LANES) * LANES
+    scores, weights = scratch, scratch + padded
+    ids = _as_words(weights + padded)
+    spare = ids + padded
+
+    if not _copy_if_finite(scores, logits, vocab_size):
+        chosen[0] = _NOT_FINITE
+        return
+    if rule.num_top >= 0:
+        peak = largest(logits, vocab_size)
+        log_totals[row] = peak + math.log(_exponentiate(weights, logits, vocab_size, peak, 1.0))
+    if rule.num_top > 0:
+        for token_id in range(rule.num_ids):
+            ids[token_id] = token_id
+        keep_best(ids, rule.num_ids, logits, weights, False, float(rule.num_top), spare)
+        for index in range(rule.num_top):
+            chosen[1 + index] = ids[index]
+
+    for index in range(rule.first_edit, rule.first_edit + rule.num_edits):
+        edit = _record_at(edits + index)
+        score = scores[edit.id] + edit.bias
+        score = score / edit.repetition if score > 0 else score * edit.repetition
+        scores[edit.id] = min(max(score, -MAX_SCORE), MAX_SCORE) - edit.penalty
+    chosen[0] = _choose(rule, scores, weights, ids, spare)
+
+
+@subroutine
+def _choose(rule: Any, scores: F32, weights: F32, ids: I64, spare: I64) -> int:
+    peak = largest(scores, rule.num_ids)
+    if rule.inverse_temperature == 0 or peak == -math.inf:
+        token_id = 0
+        while scores[token_id] != peak:
+            token_id += 1
+        return token_id
+
+    _exponentiate(weights, scores, rule.num_ids, peak, rule.inverse_temperature)
+    count = 0
+    for token_id in range(rule.num_ids):
+        ids[count] = token_id
+        count += (weights[token_id] > 0) & (weights[token_id] >= rule.min_p)
+    if rule.top_k < count:
+        count = keep_best(ids, count, scores, weights, False, float(rule.top_k), spare)
+    if rule.top_p < 1:
+        target = rule.top_p * _total(ids, count, weights)
+        count = keep_best(ids, count, scores, weights, True, target, spare)
+
+    point = rule.uniform * _total(ids, count, weights)
+    cumulative = 0.0
+    for index in range(count - 1):
+        cumulative += weights[ids[index]]
+        if cumulative > point:
+            return int(ids[index])
+    return int(ids[count - 1])
+
+
+@subroutine
+def _total(ids: I64, count: int, weights: F32) -> float:
+    total = 0.0
+    for index in range(count):
+        total += weights[ids[index]]
+    return total
+
+
+@subroutine
+def _copy_if_finite(out: F32, values: F32, count: int) -> bool:
+    zeros = splat(0)  # until an infinity or a NaN, times 0, leaves a NaN
+    for at in range(0, count, LANES):
+        value = first_lanes(count - at, load(values + at), splat(0))
+        store(out + at, value)
+        zeros = fma(value, splat(0), zeros)
+    return bool(sum_lanes(zeros) == 0)
+
+
+@subroutine
+def _exponentiate(out: F32, values: F32, count: int, peak: Any, scale: float) -> float:
+    """Write `exp((values - peak) * scale)` and return its sum."""
+    total = 0.0
+    for at in range(0, count, LANES):
+        weights = exp((load(values + at) - splat(peak)) * splat(scale))
+        store(out + at, weights)
+        total += sum_lanes(first_lanes(count - at, weights, splat(0)))
+    return total
+
+
+@intrinsic
+def _as_words(_: Any, pointer: Any) -> Definition:
+    return define(
+        types.CPointer(types.int64)(pointer), lambda b, p: b.bitcast(p, ir.IntType(64).as_pointer())
+    )
+
+
+@intrinsic
+def _record_at(_: Any, pointer: Any) -> Definition:
+    """Numba holds a record as a pointer to its bytes."""
+    return define(pointer.dtype(pointer), lambda builder, pointer: pointer)

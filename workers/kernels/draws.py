@@ -1,0 +1,92 @@
+"""A step's draws as flat records, which the CPU and GPU samplers both read."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from twinpool.workers.engine.step import Draw
+
+GREEDY_BELOW = 1e-5  # temperature
+# These keep the difference of two scores, and its product with 1 / temperature, a number in fp32.
+MAX_SCORE = 1e38
+MAX_TEMPERATURE = 1e37
+
+RULE = np.dtype(
+    [
+        ("inverse_temperature", np.float64),  # 0 is greedy
+        ("min_p", np.float64),
+        ("top_p", np.float64),
+        ("uniform", np.float64),
+        ("top_k", np.int64),  # `num_ids` when it is off
+        ("num_ids", np.int64),  # only ids below this are sampled or listed
+        ("num_top", np.int64),  # alternatives to list; -1 for no logprobs at all
+        ("first_edit", np.int64),
+        ("num_edits", np.int64),
+    ]
+)
+
+# A token's score is its logit plus `bias`, divided by `repetition` if that sum is positive and
+# multiplied if not, clamped to MAX_SCORE, less `penalty`. A ban is an infinite penalty.
+EDIT = np.dtype(
+    [("id", np.int64), ("bias", np.float64), ("repetition", np.float64), ("penalty", np.float64)]
+)
+_NO_EDITS = np.empty(0, EDIT)
+
+
+@dataclass(frozen=True, slots=True)
+class Draws:
+    rules: NDArray[Any]  # a RULE for each row of logits
+    edits: NDArray[Any]  # EDITs by row; a row has at most one for an id
+
+
+def flatten(draws: Sequence[Draw], vocab_size: int) -> Draws:
+    rules = []
+    edits = []
+    first_edit = 0
+    for draw in draws:
+        params = draw.params
+        num_ids = min(params.num_token_ids or vocab_size, vocab_size)
+        is_greedy = params.temperature < GREEDY_BELOW
+        own = _edits(draw, num_ids)
+        rules.append(
+            (
+                0.0 if is_greedy else 1 / min(params.temperature, MAX_TEMPERATURE),
+                params.min_p,
+                params.top_p,
+                draw.uniform,
+                params.top_k if 0 < params.top_k < num_ids else num_ids,
+                num_ids,
+                -1 if params.logprobs is None else min(params.logprobs, num_ids),
+                first_edit,
+                len(own),
+            )
+        )
+        if len(own):
+            edits.append(own)
+            first_edit += len(own)
+    return Draws(np.array(rules, RULE), np.concatenate(edits) if edits else _NO_EDITS)
+
+
+def _edits(draw: Draw, num_ids: int) -> NDArray[Any]:
+    params = draw.params
+    if not (params.has_penalties or params.logit_bias or draw.banned_ids):
+        return _NO_EDITS
+    prompt, output, biased, banned = (
+        np.fromiter(ids, np.int64, len(ids))
+        for ids in (draw.prompt_ids, draw.output_ids, params.logit_bias, draw.banned_ids)
+    )
+    seen = np.concatenate([prompt, output])
+    ids = np.unique(np.concatenate([seen, biased, banned]))
+    counts = np.bincount(ids.searchsorted(output), minlength=len(ids))
+
+    edits = np.zeros(len(ids), EDIT)
+    edits["id"] = ids
+    edits["bias"][ids.searchsorted(biased)] = list(params.logit_bias.values())
+    edits["repetition"] = 1
+    edits["repetition"][ids.searchsorted(seen)] = params.repetition_penalty
+    edits["penalty"] = params.frequency_penalty * counts + params.presence_penalty * (counts > 0)
+    edits["penalty"][ids.searchsorted(banned)] = np.inf
+    return edits[ids.searchsorted(0) : ids.searchsorted(num_ids)]

@@ -1,0 +1,60 @@
+"""What a device gives the decoder: a way to hold a matrix, the operations on it, and a KV cache."""
+
+from typing import Protocol, TypeVar
+
+from torch import Tensor
+
+from twinpool.workers.engine.step import KvSpan
+
+Rows = TypeVar("Rows")  # activations, [token, width]
+Matrix_co = TypeVar("Matrix_co", covariant=True)
+Matrix_contra = TypeVar("Matrix_contra", contravariant=True)
+
+
+class Pack(Protocol[Matrix_co]):
+    def __call__(
+        self, weight: Tensor, bias: Tensor | None = None, gated: bool = False
+    ) -> Matrix_co:
+        """Take `[out, in]` weights into the device's own layout.
+
+        A gated matrix is the gate's rows and then as many more, and has half as many outputs.
+        """
+        ...
+
+
+class Ops(Protocol[Rows, Matrix_contra]):
+    """The operations of one forward pass. An instance knows the batch and the KV cache."""
+
+    def embed(self, table: Matrix_contra) -> Rows:
+        """The table's row for each token of the batch."""
+        ...
+
+    def rms_norm(self, x: Rows, weight: Tensor) -> Rows: ...
+
+    def linear(self, x: Rows, matrix: Matrix_contra, residual: Rows | None = None) -> Rows:
+        """`x @ weight.T + bias`, then `silu(gate) * up` if it is gated, then plus `residual`."""
+        ...
+
+    def rotate_and_store(self, qkv: Rows, layer: int) -> Rows:
+        """Rotate queries and keys by position, cache keys and values, and return the queries."""
+        ...
+
+    def attend(self, queries: Rows, layer: int) -> Rows:
+        """Causal attention over the cache. Slots past a chunk's end may hold anything."""
+        ...
+
+    def keep_sampled(self, x: Rows) -> Rows:
+        """The last row of each chunk that has a draw."""
+        ...
+
+
+class KvCache(Protocol):
+    """Outside the cache, KV is `[layer, K or V, head, token, dim]` in the cache's dtype."""
+
+    def gather(self, span: KvSpan) -> bytes: ...
+
+    def scatter(self, span: KvSpan, data: bytes) -> None: ...
+
+    def fill(self, value: float) -> None:
+        """Overwrite every slot. With NaN, this shows up any read of a slot that is not written."""
+        ...

@@ -1,0 +1,37 @@
+"""What the runner needs of a device, and the loading that all devices share."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+import torch
+
+from twinpool.proto.settings import WorkerSettings
+from twinpool.workers.engine.step import Draw, Sample
+from twinpool.workers.kernels.batch import Batch, Paging
+from twinpool.workers.kernels.interface import KvCache, Pack
+from twinpool.workers.model.checkpoint import DummyTensors, SafetensorsFolder
+from twinpool.workers.model.weights import Loader, Matrix, Weights
+
+
+class Backend(Protocol):
+    """A model that is loaded and warm: nothing compiles after its construction."""
+
+    paging: Paging
+    kv_dtype: str
+    max_tokens: int  # in one batch
+
+    @property
+    def cache(self) -> KvCache: ...
+
+    def compute(self, batch: Batch, draws: Sequence[Draw]) -> list[Sample | None]:
+        """A sample for each of the batch's sampled rows; None where logits were not finite."""
+        ...
+
+
+def load_weights(
+    settings: WorkerSettings, pack: Pack[Matrix], device: torch.device
+) -> Weights[Matrix]:
+    checkpoint, engine = settings.checkpoint, settings.engine
+    is_dummy = engine.load_format == "dummy"
+    source = DummyTensors(device) if is_dummy else SafetensorsFolder(checkpoint.folder)
+    return Loader(source, checkpoint.shape, pack, device, getattr(torch, engine.dtype)).load()

@@ -1,0 +1,18 @@
+"""The Llama decoder, written once for every device."""
+
+from twinpool.workers.kernels.interface import Ops, Rows
+from twinpool.workers.model.weights import Matrix, Weights
+
+
+def forward(ops: Ops[Rows, Matrix], weights: Weights[Matrix]) -> Rows:
+    """Cache the KV of the batch's tokens, and return logits: `[sampled row, vocabulary]`."""
+    hidden = ops.embed(weights.embedding)
+    for index, layer in enumerate(weights.layers):
+        qkv = ops.linear(ops.rms_norm(hidden, layer.attention_norm), layer.qkv)
+        attended = ops.attend(ops.rotate_and_store(qkv, index), index)
+        if layer is weights.layers[-1]:  # all KV is cached, so the other rows have done their part
+            hidden, attended = ops.keep_sampled(hidden), ops.keep_sampled(attended)
+        hidden = ops.linear(attended, layer.attention_out, residual=hidden)
+        activated = ops.linear(ops.rms_norm(hidden, layer.mlp_norm), layer.gate_up)
+        hidden = ops.linear(activated, layer.down, residual=hidden)
+    return ops.linear(ops.rms_norm(hidden, weights.final_norm), weights.head)

@@ -1,0 +1,31 @@
+"""The table of rotary angles."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from twinpool.proto.model_shape import Rope
+
+
+def rope_table(rope: Rope, head_dim: int, num_positions: int) -> Tensor:
+    """`[position, head_dim]` in fp32: the cosines of a position's angles, and then the sines."""
+    # Angles are rounded to fp32, as they were in training. Their cosines are taken in fp64, so
+    # that the table does not show the last-bit habits of one host's maths library.
+    angles = torch.outer(torch.arange(num_positions).float(), _frequencies(rope, head_dim))
+    wide = angles.double().numpy()
+    return torch.from_numpy(np.concatenate([np.cos(wide), np.sin(wide)], axis=1, dtype=np.float32))
+
+
+def _frequencies(rope: Rope, head_dim: int) -> Tensor:
+    exponents = torch.arange(0, head_dim, 2) / head_dim
+    frequencies: Tensor = 1 / (rope.theta ** exponents.double()).float()
+    if rope.kind == "linear":
+        return frequencies / rope.factor
+    if rope.kind == "llama3":
+        # Waves that turn often within the original context are kept, and slow ones stretched.
+        turns = rope.original_max_positions * frequencies / (2 * math.pi)
+        kept = (turns - rope.low_freq_factor) / (rope.high_freq_factor - rope.low_freq_factor)
+        return torch.lerp(frequencies / rope.factor, frequencies, kept.clamp(0, 1))
+    return frequencies

@@ -1,0 +1,101 @@
+"""Executes the engine's plans on a model."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+
+import torch
+
+from twinpool.proto.errors import StartupError
+from twinpool.proto.settings import WorkerSettings
+from twinpool.workers.engine.step import Chunk, Plan, Sample, StepResult
+from twinpool.workers.kernels.batch import PAGE_SIZE
+from twinpool.workers.model.backend import Backend
+
+_MAX_HEAD_DIM = 256
+
+
+class ModelRunner:
+    """Owns the weights and the KV cache. It is built and called on one thread.
+
+    Runners share nothing, so several may run at once in one process.
+    """
+
+    def __init__(
+        self, settings: WorkerSettings, on_progress: Callable[[str], None] = lambda phase: None
+    ) -> None:
+        _check_sizes(settings)
+        torch.set_num_threads(settings.num_threads)
+        self._vocab_size = settings.checkpoint.shape.vocab_size
+        self._max_model_len = settings.engine.max_model_len
+        self._backend = _start_backend(settings, on_progress)
+        self.cache = self._backend.cache
+        self.num_blocks = self._backend.paging.num_blocks
+        self.kv_dtype = self._backend.kv_dtype
+
+    def run(self, plan: Plan) -> StepResult:
+        """Raises ValueError for a plan that reaches outside the cache, context or vocabulary."""
+        for chunk in plan.chunks:
+            self._check(chunk)
+        for scatter in plan.scatters:
+            self.cache.scatter(scatter.span, scatter.data)
+
+        samples: dict[int, list[Sample]] = {}
+        not_finite = set()
+        for chunks in _batches(plan.chunks, self._backend.max_tokens):
+            draws = [chunk.draw for chunk in chunks if chunk.draw]
+            results = self._backend.compute(self._backend.paging.batch(chunks), draws)
+            for chunk, sample in zip((c for c in chunks if c.draw), results, strict=True):
+                if sample is None:
+                    not_finite.add(chunk.seq_id)
+                else:
+                    samples.setdefault(chunk.seq_id, []).append(sample)
+
+        gathered = tuple(self.cache.gather(span) for span in plan.gathers)
+        return StepResult(samples, gathered, frozenset(not_finite))
+
+    def _check(self, chunk: Chunk) -> None:
+        """Kernels check no bounds, so a wrong plan must stop here."""
+        end = chunk.start + len(chunk.token_ids)
+        if not 0 <= chunk.start < end <= self._max_model_len:
+            raise ValueError(f"positions {chunk.start} to {end} are not a part of the context")
+        if not 0 <= min(chunk.token_ids) <= max(chunk.token_ids) < self._vocab_size:
+            raise ValueError(f"a token id lies outside the vocabulary of {self._vocab_size}")
+
+
+def _batches(chunks: Sequence[Chunk], max_tokens: int) -> Iterator[list[Chunk]]:
+    """The chunks in order, in batches of at most `max_tokens`, cut where they have to be."""
+    batch: list[Chunk] = []
+    room = max_tokens
+    for chunk in chunks:
+        while len(chunk.token_ids) > room:
+            if room:
+                batch.append(replace(chunk, token_ids=chunk.token_ids[:room], draw=None))
+                chunk = replace(chunk, start=chunk.start + room, token_ids=chunk.token_ids[room:])
+            yield batch
+            batch, room = [], max_tokens
+        batch.append(chunk)
+        room -= len(chunk.token_ids)
+    if batch:
+        yield batch
+
+
+def _check_sizes(settings: WorkerSettings) -> None:
+    shape, block_size = settings.checkpoint.shape, settings.engine.block_size
+    if block_size <= 0 or block_size % PAGE_SIZE:
+        raise StartupError(f"block_size must be a multiple of {PAGE_SIZE}, not {block_size}")
+    if shape.head_dim % 2 or shape.head_dim > _MAX_HEAD_DIM:
+        raise StartupError(
+            f"head_dim {shape.head_dim} is not supported; it must be even and at most {_MAX_HEAD_DIM}"
+        )
+    if shape.num_heads % shape.num_kv_heads:
+        raise StartupError(
+            f"num_attention_heads ({shape.num_heads}) is not a multiple of "
+            f"num_key_value_heads ({shape.num_kv_heads})"
+        )
+
+
+def _start_backend(settings: WorkerSettings, on_progress: Callable[[str], None]) -> Backend:
+    # Imported late: a GPU worker has no use for Numba, and a CPU one may have no Triton.
+    from twinpool.workers.model.cpu_backend import CpuBackend
+
+    return CpuBackend(settings, on_progress)
