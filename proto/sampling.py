@@ -1,8 +1,11 @@
 """How a sequence's tokens are chosen, and when it ends."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from hashlib import blake2b
 from struct import pack
+from typing import Self
+
+from twinpool.proto import worker_pb2 as pb
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,6 +33,20 @@ class SamplingParams:
     @property
     def has_penalties(self) -> bool:
         return bool(self.repetition_penalty != 1 or self.frequency_penalty or self.presence_penalty)
+
+    def to_wire(self) -> pb.Sampling:
+        return pb.Sampling(**{each.name: getattr(self, each.name) for each in fields(self)})
+
+    @classmethod
+    def from_wire(cls, wire: pb.Sampling) -> Self:
+        values = {
+            each.name: getattr(wire, each.name)
+            for each in wire.DESCRIPTOR.fields
+            if not each.has_presence or wire.HasField(each.name)
+        }
+        values["stop_token_ids"] = tuple(wire.stop_token_ids)
+        values["logit_bias"] = dict(wire.logit_bias)
+        return cls(**values)
 
 
 def uniform_draw(seed: int, choice: int, position: int) -> float:

@@ -1,6 +1,6 @@
 """What the controller tells each process that it starts. Every `auto` is already resolved."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
@@ -8,6 +8,8 @@ from twinpool.proto.model_shape import ModelShape
 
 Pool = Literal["prefill", "decode"]
 POOLS: tuple[Pool, ...] = ("prefill", "decode")
+WorkerState = Literal["starting", "ready", "draining"]
+WORKER_STATES: tuple[WorkerState, ...] = ("starting", "ready", "draining")
 Device = Literal["cpu", "cuda"]
 Dtype = Literal["bfloat16", "float16"]
 Disaggregation = Literal["auto", "always", "never"]
@@ -46,6 +48,18 @@ class WorkerSettings:
 
 
 @dataclass(frozen=True)
+class WorkerInfo:
+    """A worker as the controller knows it, and tells the routers."""
+
+    id: str
+    pool: Pool
+    state: WorkerState = "starting"
+    node: str | None = None
+    pid: int | None = None
+    address: str | None = None  # of its gRPC service, once it is ready
+
+
+@dataclass(frozen=True)
 class Slo:
     ttft_ms: float = 1000.0
     ttft_ms_per_token: float = 6.0
@@ -65,3 +79,4 @@ class RouterSettings:
     port: int = 8000
     disaggregation: Disaggregation = "auto"
     slo: Slo = Slo()
+    api_key: str | None = field(default=None, repr=False)

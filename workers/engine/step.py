@@ -60,6 +60,12 @@ class Plan:
     chunks: tuple[Chunk, ...] = ()
     gathers: tuple[KvSpan, ...] = ()
 
+    @property
+    def seq_ids(self) -> set[int]:
+        """The sequences whose blocks the plan reads or writes."""
+        spans = (*(each.span for each in self.scatters), *self.gathers)
+        return {each.seq_id for each in spans} | {each.seq_id for each in self.chunks}
+
 
 @dataclass(frozen=True, slots=True)
 class Sample:

@@ -1,0 +1,49 @@
+MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: serve test lint stubs check-stubs format
+
+# Flags for `twinpool serve` go in ARGS, for example ARGS="--port 8080".
+serve: $(VENV)/.serve
+	$(BIN)/twinpool serve "$(MODEL)" --prefill 1 --decode 1 --disaggregation always $(ARGS)
+
+test: lint
+	$(BIN)/pytest $(ARGS)
+
+lint: check-stubs
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	PYTHONPATH=.links $(BIN)/lint-imports
+
+format: $(VENV)/.dev
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+
+protoc = $(BIN)/python -m grpc_tools.protoc -I .links twinpool/proto/worker.proto \
+	--python_out=$(1) --pyi_out=$(1) --grpc_python_out=$(1)
+
+stubs: $(VENV)/.dev
+	$(call protoc,.links)
+
+check-stubs: $(VENV)/.dev
+	@fresh=$$(mktemp -d) && trap 'rm -r "$$fresh"' EXIT && $(call protoc,"$$fresh") && \
+	for stub in "$$fresh"/twinpool/proto/*; do \
+		cmp -s "$$stub" "proto/$${stub##*/}" || \
+		{ echo "proto/$${stub##*/} is out of date: run 'make stubs'"; exit 1; }; \
+	done
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
+		{ echo "Twinpool needs Python 3.11 or later: name one, as in PYTHON=python3.12"; exit 1; }
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.serve: pyproject.toml constraints.txt | $(BIN)/python
+	$(BIN)/python -m pip install -c constraints.txt -e .
+	@touch $@
+
+$(VENV)/.dev: pyproject.toml constraints.txt | $(BIN)/python
+	$(BIN)/python -m pip install -c constraints.txt -e '.[dev]'
+	@touch $@ $(VENV)/.serve

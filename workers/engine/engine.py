@@ -1,0 +1,150 @@
+"""A worker's decisions, joined up: events and a time go in, plans and actions come out.
+
+A step is `plan`, then an executor's `execute`, then `apply`. Any other event may come between the
+two, and is handled at once; the blocks that the plan names stay pinned until it is applied.
+"""
+
+from twinpool.proto import worker_pb2 as pb
+from twinpool.proto.fingerprint import Fingerprint
+from twinpool.proto.settings import WorkerSettings
+from twinpool.workers.engine.outbox import Action, Outbox
+from twinpool.workers.engine.receiver import Receiver
+from twinpool.workers.engine.scheduler import Scheduler
+from twinpool.workers.engine.sender import Sender
+from twinpool.workers.engine.sequence import Role, Sequence, State
+from twinpool.workers.engine.step import Chunk, Plan, Sample, StepResult
+
+
+class Engine:
+    """Transports give their events to `sender` and `receiver`; all else comes through here."""
+
+    def __init__(
+        self, worker_id: str, settings: WorkerSettings, fingerprint: Fingerprint, num_blocks: int
+    ) -> None:
+        self._totals = pb.Totals()
+        self._outbox = Outbox()
+        self._scheduler = Scheduler(settings.engine, num_blocks, self._totals)
+        self.sender = Sender(settings, fingerprint, self._scheduler, self._outbox)
+        self.receiver = Receiver(worker_id, settings, fingerprint, self._scheduler, self._outbox)
+        self._in_flight: dict[int, Sequence] = {}  # those that the current plan names
+        self._has_just_copied = False
+
+    def attach(self, router_id: str) -> None:
+        self._outbox.attach(router_id)
+
+    def detach(self, router_id: str) -> None:
+        for seq in list(self._scheduler.sequences.values()):
+            if seq.router_id == router_id:
+                self._drop(seq)
+        self._outbox.detach(router_id)
+
+    def on_command(self, router_id: str, command: pb.Command, now: float) -> None:
+        match command.WhichOneof("kind"):
+            case "submit":
+                self._submit(router_id, command.submit, now)
+            case "resume":
+                self.receiver.resume(command.resume)
+            case "cancel":
+                if seq := self._scheduler.sequences.get(command.cancel.seq_id):
+                    self._drop(seq)
+
+    def tick(self, now: float) -> None:
+        """Call several times within each `transfer_timeout_s`, whether or not a step is running."""
+        self.sender.tick(now)
+        self.receiver.tick(now)
+
+    def load(self) -> pb.Load:
+        return self._scheduler.load()
+
+    def take_actions(self) -> list[Action]:
+        return self._outbox.take(self.load(), self._totals)
+
+    def plan(self, now: float) -> Plan | None:
+        """The next step, or None if there is nothing to do until another event.
+
+        KV is copied in and out by plans of its own, which take turns with those that compute. So a
+        finished chunk leaves at once, and not when the next one has been computed too.
+        """
+        if self._has_just_copied:
+            plan = self._plan_compute(now) or self._plan_copies()
+        else:
+            plan = self._plan_copies() or self._plan_compute(now)
+        if plan:
+            self._has_just_copied = not plan.chunks
+            self._in_flight = {each: self._scheduler.sequences[each] for each in plan.seq_ids}
+            self._scheduler.pin(self._in_flight.values())
+        return plan
+
+    def apply(self, plan: Plan, result: StepResult, now: float) -> None:
+        self._totals.kv_bytes_received += sum(len(each.data) for each in plan.scatters)
+        self.receiver.scattered(plan.scatters, now)
+        for chunk in plan.chunks:
+            self._apply_chunk(self._in_flight[chunk.seq_id], chunk, result, now)
+        for span, data in zip(plan.gathers, result.gathered, strict=True):
+            self.sender.gathered(span, data, now)
+        self._scheduler.unpin(self._in_flight.values())
+        self._in_flight = {}
+
+    def _plan_copies(self) -> Plan | None:
+        scatters, gathers = self.receiver.take_scatters(), self.sender.take_gathers()
+        return Plan(scatters=scatters, gathers=gathers) if scatters or gathers else None
+
+    def _plan_compute(self, now: float) -> Plan | None:
+        step = self._scheduler.schedule(now)
+        for seq in step.evicted:
+            self._end_of(seq).evicted(seq)
+        for seq in step.admitted:
+            if seq.role is not Role.LOCAL:
+                self._end_of(seq).admitted(seq, now)
+        return Plan(chunks=tuple(step.chunks)) if step.chunks else None
+
+    def _apply_chunk(self, seq: Sequence, chunk: Chunk, result: StepResult, now: float) -> None:
+        if (prompt_left := len(seq.prompt_ids) - chunk.start) > 0:
+            self._totals.prompt_tokens_computed += min(prompt_left, len(chunk.token_ids))
+        if seq.state is State.ENDED:
+            return
+        if seq.id in result.not_finite:
+            self._outbox.notify(seq, pb.Notice.FAILED, "the model's logits are not finite")
+            self._drop(seq)
+            return
+        self._scheduler.advance(seq, len(chunk.token_ids))
+        if samples := result.samples.get(seq.id):
+            if self._emit(seq, samples, now):
+                self._drop(seq)
+            elif seq.role is Role.OUTBOUND:
+                self.sender.prefilled(seq)
+
+    def _emit(self, seq: Sequence, samples: list[Sample], now: float) -> bool:
+        """Append and report tokens, up to the one that ends the sequence; say if one did."""
+        outputs = self._outbox.report_for(seq).outputs
+        output = outputs.add(seq_id=seq.id, index=seq.num_output_tokens)
+        if output.index == 0 and seq.admitted_at is not None:
+            output.prefill.cached_tokens = seq.num_cached_tokens
+            output.prefill.queued_s = seq.admitted_at - seq.queued_at
+            output.prefill.computed_s = now - seq.admitted_at
+        for sample in samples:
+            token = output.tokens.add(id=sample.token_id, logprob=sample.logprob)
+            for token_id, logprob in sample.top:
+                token.top_ids.append(token_id)
+                token.top_logprobs.append(logprob)
+            if finish := seq.append(sample.token_id):
+                output.finish = finish
+                return True
+        return False
+
+    def _submit(self, router_id: str, submit: pb.Submit, now: float) -> None:
+        role = Role.OUTBOUND if submit.HasField("hand_off_to") else Role.LOCAL
+        seq = Sequence(submit.request, router_id, role, now)
+        if reason := self._scheduler.add(seq):
+            self._outbox.notify(seq, pb.Notice.FAILED, reason)
+        elif role is Role.OUTBOUND:
+            self.sender.add(seq, submit)
+
+    def _drop(self, seq: Sequence) -> None:
+        if seq.role is not Role.LOCAL:
+            self._end_of(seq).drop(seq)
+        self._scheduler.remove(seq)
+
+    def _end_of(self, seq: Sequence) -> Sender | Receiver:
+        """Our end of this sequence's hand-off."""
+        return self.receiver if seq.role is Role.INBOUND else self.sender

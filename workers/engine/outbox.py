@@ -1,0 +1,83 @@
+"""What an engine wants sent. Whoever drives the engine takes these actions and does the I/O."""
+
+from dataclasses import dataclass
+
+from twinpool.proto import worker_pb2 as pb
+from twinpool.workers.engine.sequence import Sequence
+
+
+@dataclass(frozen=True, slots=True)
+class SendReport:
+    router_id: str
+    report: pb.Report
+
+
+@dataclass(frozen=True, slots=True)
+class OpenTransfer:
+    seq_id: int
+    address: str
+    offer: pb.Offer
+
+
+@dataclass(frozen=True, slots=True)
+class SendFrame:
+    seq_id: int
+    frame: pb.Frame
+
+
+@dataclass(frozen=True, slots=True)
+class CloseTransfer:
+    """From the sender's end. Frames that have not left yet are dropped."""
+
+    seq_id: int
+
+
+@dataclass(frozen=True, slots=True)
+class SendReceipt:
+    seq_id: int
+    receipt: pb.Receipt
+
+
+TransferAction = OpenTransfer | SendFrame | CloseTransfer | SendReceipt
+Action = SendReport | TransferAction
+
+
+class Outbox:
+    """Gathers all that each router has yet to hear into one report."""
+
+    def __init__(self) -> None:
+        self._transfer_actions: list[TransferAction] = []
+        self._reports: dict[str, pb.Report] = {}
+        self._last_state: dict[str, tuple[pb.Load, pb.Totals]] = {}
+
+    def attach(self, router_id: str) -> None:
+        self._reports[router_id] = pb.Report()
+
+    def detach(self, router_id: str) -> None:
+        del self._reports[router_id]
+        self._last_state.pop(router_id, None)
+
+    def is_attached(self, router_id: str) -> bool:
+        return router_id in self._reports
+
+    def report_for(self, seq: Sequence) -> pb.Report:
+        return self._reports[seq.router_id]
+
+    def notify(self, seq: Sequence, kind: pb.Notice.Kind, reason: str = "") -> None:
+        self.report_for(seq).notices.add(seq_id=seq.id, kind=kind, reason=reason)
+
+    def put(self, action: TransferAction) -> None:
+        self._transfer_actions.append(action)
+
+    def take(self, load: pb.Load, totals: pb.Totals) -> list[Action]:
+        actions: list[Action] = []
+        for router_id, report in self._reports.items():
+            if report.ListFields() or self._last_state.get(router_id) != (load, totals):
+                report.load.CopyFrom(load)
+                report.totals.CopyFrom(totals)
+                actions.append(SendReport(router_id, report))
+                self._reports[router_id] = pb.Report()
+                self._last_state[router_id] = (report.load, report.totals)
+        actions += self._transfer_actions
+        self._transfer_actions.clear()
+        return actions

@@ -1,0 +1,136 @@
+"""The receiving end of hand-offs: reserve all or nothing, take in frames, park until resumed.
+
+Until all has arrived, bad news goes to the sender, which tells the router. A stream that merely
+closes is no news: the sender closes it too when its first token ends the request.
+"""
+
+from dataclasses import dataclass, field
+
+from twinpool.proto import worker_pb2 as pb
+from twinpool.proto.fingerprint import Fingerprint, find_mismatch
+from twinpool.proto.settings import WorkerSettings
+from twinpool.workers.engine.outbox import Outbox, SendReceipt
+from twinpool.workers.engine.scheduler import Scheduler
+from twinpool.workers.engine.sequence import Role, Sequence, State
+from twinpool.workers.engine.step import Scatter
+
+
+@dataclass
+class _Transfer:
+    seq: Sequence
+    answered_at: float
+    num_received: int = 0
+    unwritten: list[Scatter] = field(default_factory=list)
+
+
+class Receiver:
+    def __init__(
+        self,
+        worker_id: str,
+        settings: WorkerSettings,
+        fingerprint: Fingerprint,
+        scheduler: Scheduler,
+        outbox: Outbox,
+    ) -> None:
+        self._worker_id = worker_id
+        self._shape = settings.checkpoint.shape
+        self._pulse_s = settings.transfer_timeout_s / 4
+        self._fingerprint = fingerprint
+        self._scheduler = scheduler
+        self._outbox = outbox
+        self._transfers: dict[int, _Transfer] = {}
+        self._parked: dict[int, Sequence] = {}
+
+    def on_offer(self, offer: pb.Offer, now: float) -> None:
+        seq = Sequence(offer.request, offer.router_id, Role.INBOUND, now)
+        if reason := self._objection(offer) or self._scheduler.add(seq):
+            self._outbox.put(SendReceipt(seq.id, pb.Receipt(refused=reason)))
+        else:
+            self._transfers[seq.id] = _Transfer(seq, now)
+
+    def admitted(self, seq: Sequence, now: float) -> None:
+        transfer = self._transfers[seq.id]
+        transfer.num_received = seq.num_computed_tokens
+        self._acknowledge(transfer, now)
+
+    def on_frame(self, seq_id: int, frame: pb.Frame) -> None:
+        transfer = self._transfers.get(seq_id)
+        if transfer is None:
+            return  # late: the blocks that it was meant for may be another sequence's by now
+        if self._is_next_frame(transfer, frame):
+            transfer.num_received = frame.end
+            span = transfer.seq.span(frame.start, frame.end)
+            transfer.unwritten.append(Scatter(span, frame.data))
+        else:
+            reason = f"the frame for tokens {frame.start} to {frame.end} is misplaced or cut short"
+            self._end(transfer.seq, pb.Receipt(refused=reason))
+
+    def on_closed(self, seq_id: int) -> None:
+        if transfer := self._transfers.pop(seq_id, None):
+            self._scheduler.remove(transfer.seq)
+
+    def take_scatters(self) -> tuple[Scatter, ...]:
+        scatters: list[Scatter] = []
+        for transfer in self._transfers.values():
+            scatters += transfer.unwritten
+            transfer.unwritten.clear()
+        return tuple(scatters)
+
+    def scattered(self, scatters: tuple[Scatter, ...], now: float) -> None:
+        ends = {each.span.seq_id: each.span.end for each in scatters}
+        for seq_id, end in ends.items():
+            if transfer := self._transfers.get(seq_id):
+                self._scheduler.advance(transfer.seq, end - transfer.seq.num_computed_tokens)
+                self._acknowledge(transfer, now)
+
+    def resume(self, resume: pb.Resume) -> None:
+        # If it is gone it was evicted, and the router is about to hear so.
+        if seq := self._parked.pop(resume.seq_id, None):
+            seq.token_ids += resume.token_ids
+            self._scheduler.resume(seq)
+
+    def evicted(self, seq: Sequence) -> None:
+        if seq.id in self._parked:
+            self._outbox.notify(seq, pb.Notice.YIELDED)
+        self._end(seq, pb.Receipt(yielded=True))
+
+    def drop(self, seq: Sequence) -> None:
+        self._end(seq, pb.Receipt(refused="the router let go of the sequence"))
+
+    def tick(self, now: float) -> None:
+        """Tell each sender that is kept waiting that we are alive, well within its deadline."""
+        for each in self._transfers.values():
+            seq = each.seq
+            is_owing = seq.state is State.WAITING or each.num_received > seq.num_computed_tokens
+            if is_owing and now - each.answered_at >= self._pulse_s:
+                each.answered_at = now
+                self._outbox.put(SendReceipt(seq.id, pb.Receipt(pending=True)))
+
+    def _objection(self, offer: pb.Offer) -> str | None:
+        if offer.receiver_id != self._worker_id:
+            return f"this is worker {self._worker_id}, not {offer.receiver_id}"
+        if not self._outbox.is_attached(offer.router_id):
+            return "the request's router is not attached"
+        return find_mismatch(self._fingerprint, offer.fingerprint)
+
+    def _is_next_frame(self, transfer: _Transfer, frame: pb.Frame) -> bool:
+        return (
+            transfer.seq.state is State.HOLDING
+            and transfer.num_received == frame.start < frame.end <= transfer.seq.num_tokens
+            and (frame.head_start, frame.head_end) == (0, self._shape.num_kv_heads)
+            and len(frame.data) == (frame.end - frame.start) * self._shape.kv_bytes_per_token
+        )
+
+    def _acknowledge(self, transfer: _Transfer, now: float) -> None:
+        seq = transfer.seq
+        transfer.answered_at = now
+        self._outbox.put(SendReceipt(seq.id, pb.Receipt(held=seq.num_computed_tokens)))
+        if seq.num_uncomputed_tokens == 0:
+            self._parked[seq.id] = self._transfers.pop(seq.id).seq
+            self._outbox.notify(seq, pb.Notice.PARKED)
+
+    def _end(self, seq: Sequence, receipt: pb.Receipt) -> None:
+        self._parked.pop(seq.id, None)
+        if self._transfers.pop(seq.id, None):
+            self._outbox.put(SendReceipt(seq.id, receipt))
+        self._scheduler.remove(seq)

@@ -1,0 +1,93 @@
+"""One sequence on one worker: the tokens that are known, against those that are computed."""
+
+from collections.abc import Iterator
+from enum import Enum, auto
+
+from twinpool.proto import worker_pb2 as pb
+from twinpool.proto.block_hash import BlockHash, block_hash, root_hash
+from twinpool.proto.sampling import SamplingParams, uniform_draw
+from twinpool.workers.engine.step import Chunk, Draw, KvSpan
+
+
+class Role(Enum):
+    LOCAL = auto()  # runs here to its end
+    OUTBOUND = auto()  # runs here for one token, and its KV is sent on
+    INBOUND = auto()  # its KV comes from another worker; LOCAL once the router resumes it
+
+
+class State(Enum):
+    WAITING = auto()  # holds nothing
+    RUNNING = auto()  # holds blocks, and is computed
+    HOLDING = auto()  # holds blocks for a hand-off, and is not computed
+    ENDED = auto()
+
+
+class Sequence:
+    """`state`, `block_ids` and `num_computed_tokens` are written by the scheduler alone."""
+
+    def __init__(self, request: pb.Request, router_id: str, role: Role, now: float) -> None:
+        self.id = request.seq_id
+        self.router_id = router_id
+        self.role = role
+        self.rank = (request.priority, request.arrival_s, request.seq_id)  # lowest goes first
+        self.choice = request.choice
+        self.params = SamplingParams.from_wire(request.sampling)
+        self.prompt_ids = tuple(request.prompt_ids)
+        self.token_ids = [*self.prompt_ids, *request.output_ids]
+
+        self.state = State.WAITING
+        self.block_ids: tuple[int, ...] = ()
+        self.num_computed_tokens = 0
+        self.num_plans_in_flight = 0
+
+        self.queued_at = now
+        self.admitted_at: float | None = None  # the first time, if it was preempted since
+        self.num_cached_tokens = 0  # found in the prefix cache at that time
+        self._hashes = [root_hash(request.cache_salt)]
+
+    @property
+    def num_tokens(self) -> int:
+        return len(self.token_ids)
+
+    @property
+    def num_output_tokens(self) -> int:
+        return len(self.token_ids) - len(self.prompt_ids)
+
+    @property
+    def num_uncomputed_tokens(self) -> int:
+        return len(self.token_ids) - self.num_computed_tokens
+
+    def block_hashes(self, block_size: int, start: int, end: int) -> Iterator[BlockHash]:
+        """The hashes of full blocks `start` to `end`, each worked out once and only if asked."""
+        for index in range(start, end):
+            while (known := len(self._hashes) - 1) <= index:
+                tokens = self.token_ids[known * block_size : (known + 1) * block_size]
+                self._hashes.append(block_hash(self._hashes[-1], tokens))
+            yield self._hashes[index + 1]
+
+    def next_chunk(self, num_tokens: int) -> Chunk:
+        start = self.num_computed_tokens
+        end = start + num_tokens
+        draw = self._draw() if end == self.num_tokens else None
+        return Chunk(self.id, start, tuple(self.token_ids[start:end]), self.block_ids, draw)
+
+    def span(self, start: int, end: int) -> KvSpan:
+        return KvSpan(self.id, start, end, self.block_ids)
+
+    def append(self, token_id: int) -> pb.Output.Finish:
+        """Add a sampled token, and say whether it ends the sequence."""
+        self.token_ids.append(token_id)
+        if token_id in self.params.stop_token_ids:
+            return pb.Output.STOP
+        if self.num_output_tokens >= self.params.max_tokens:
+            return pb.Output.LENGTH
+        return pb.Output.UNFINISHED
+
+    def _draw(self) -> Draw:
+        params = self.params
+        uniform = uniform_draw(params.seed, self.choice, self.num_tokens)
+        banned = params.stop_token_ids if self.num_output_tokens < params.min_tokens else ()
+        if not params.has_penalties:
+            return Draw(params, uniform, banned)
+        output_ids = tuple(self.token_ids[len(self.prompt_ids) :])
+        return Draw(params, uniform, banned, self.prompt_ids, output_ids)

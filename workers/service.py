@@ -1,0 +1,121 @@
+"""The I/O around an engine: its gRPC service, its clock, and the loop that runs its steps.
+
+All of it is on one event loop, so the engine needs no lock. The model runs elsewhere, behind the
+executor, and commands and frames are handled while it does.
+"""
+
+import asyncio
+from collections.abc import AsyncIterator
+from time import monotonic
+
+import grpc
+
+from twinpool.proto import worker_pb2 as pb
+from twinpool.proto.streams import SERVER_OPTIONS, duplex
+from twinpool.proto.worker_pb2_grpc import add_WorkerServicer_to_server
+from twinpool.workers.engine.engine import Engine
+from twinpool.workers.engine.outbox import SendReport
+from twinpool.workers.engine.step import Executor
+from twinpool.workers.transfer.grpc_transport import GrpcTransport
+
+
+class WorkerService:
+    def __init__(self, engine: Engine, executor: Executor, tick_s: float) -> None:
+        self._engine = engine
+        self._executor = executor
+        self._tick_s = tick_s
+        self._transport = GrpcTransport(self)
+        self.Transfer = self._transport.receive
+        self._reports: dict[str, asyncio.Queue[pb.Report]] = {}
+        self._wake = asyncio.Event()
+        self._server = grpc.aio.server(options=SERVER_OPTIONS)
+        add_WorkerServicer_to_server(self, self._server)
+
+    async def listen(self, host: str, port: int = 0) -> str:
+        """Open the port, and return its address."""
+        port = self._server.add_insecure_port(f"{host}:{port}")
+        await self._server.start()
+        return f"{host}:{port}"
+
+    async def run(self) -> None:
+        """Step until cancelled. An error in a step closes every stream, and is raised."""
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                tasks.create_task(self._run_steps())
+                tasks.create_task(self._run_ticks())
+        finally:
+            await self._server.stop(grace=None)
+            await self._transport.close()
+
+    async def _run_steps(self) -> None:
+        while True:
+            self._wake.clear()
+            plan = self._engine.plan(monotonic())
+            # The step starts before the last one's tokens are sent, and the two overlap.
+            handle = plan and asyncio.wrap_future(self._executor.execute(plan))
+            self._flush()
+            if plan and handle:
+                self._engine.apply(plan, await handle, monotonic())
+            else:
+                await self._wake.wait()
+
+    async def _run_ticks(self) -> None:
+        while True:
+            await asyncio.sleep(self._tick_s)
+            self._engine.tick(monotonic())
+            self._after_event()
+
+    async def Attach(
+        self,
+        commands: AsyncIterator[pb.Command],
+        context: grpc.aio.ServicerContext[pb.Command, pb.Report],
+    ) -> None:
+        first = await anext(commands, None)
+        router_id = first.hello.router_id if first else ""
+        if not router_id or router_id in self._reports:
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "expected a new router's hello")
+
+        def on_command(command: pb.Command) -> None:
+            self._engine.on_command(router_id, command, monotonic())
+            self._after_event()
+
+        reports = self._reports[router_id] = asyncio.Queue()
+        self._engine.attach(router_id)
+        try:
+            self._after_event()
+            await duplex(commands, on_command, reports, context.write)
+        finally:
+            self._engine.detach(router_id)
+            del self._reports[router_id]
+            self._after_event()
+
+    def on_receipt(self, seq_id: int, receipt: pb.Receipt) -> None:
+        self._engine.sender.on_receipt(seq_id, receipt, monotonic())
+        self._after_event()
+
+    def on_broken(self, seq_id: int, reason: str) -> None:
+        self._engine.sender.on_broken(seq_id, reason)
+        self._after_event()
+
+    def on_offer(self, offer: pb.Offer) -> None:
+        self._engine.receiver.on_offer(offer, monotonic())
+        self._after_event()
+
+    def on_frame(self, seq_id: int, frame: pb.Frame) -> None:
+        self._engine.receiver.on_frame(seq_id, frame)
+        self._after_event()
+
+    def on_closed(self, seq_id: int) -> None:
+        self._engine.receiver.on_closed(seq_id)
+        self._after_event()
+
+    def _after_event(self) -> None:
+        self._flush()
+        self._wake.set()
+
+    def _flush(self) -> None:
+        for action in self._engine.take_actions():
+            if isinstance(action, SendReport):
+                self._reports[action.router_id].put_nowait(action.report)
+            else:
+                self._transport.perform(action)

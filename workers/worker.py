@@ -1,0 +1,43 @@
+"""Putting a worker together: load the model on its own thread, and serve an engine over it."""
+
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+
+from twinpool.proto.fingerprint import Fingerprint, fingerprint
+from twinpool.proto.settings import WorkerSettings
+from twinpool.workers.engine.engine import Engine
+from twinpool.workers.engine.step import Plan, StepResult
+from twinpool.workers.model.runner import ModelRunner
+from twinpool.workers.service import WorkerService
+
+
+@dataclass(frozen=True)
+class ThreadExecutor:
+    """Runs plans on the thread that loaded the model: thread counts and devices are per thread."""
+
+    runner: ModelRunner
+    thread: ThreadPoolExecutor
+
+    def execute(self, plan: Plan) -> Future[StepResult]:
+        return self.thread.submit(self.runner.run, plan)
+
+
+@dataclass(frozen=True)
+class Worker:
+    service: WorkerService
+    runner: ModelRunner
+    fingerprint: Fingerprint
+
+
+async def load_worker(
+    worker_id: str, settings: WorkerSettings, on_progress: Callable[[str], None] = lambda _: None
+) -> Worker:
+    """A warm worker, which needs no Ray. Call its service's `listen` and then `run`."""
+    thread = ThreadPoolExecutor(1, thread_name_prefix="model")
+    runner = await asyncio.wrap_future(thread.submit(ModelRunner, settings, on_progress))
+    ours = fingerprint(settings, runner.kv_dtype)
+    engine = Engine(worker_id, settings, ours, runner.num_blocks)
+    tick_s = settings.transfer_timeout_s / 8
+    return Worker(WorkerService(engine, ThreadExecutor(runner, thread), tick_s), runner, ours)
