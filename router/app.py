@@ -1,0 +1,48 @@
+"""Every route, as one ASGI application."""
+
+from fastapi import FastAPI, Request, Response
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
+from starlette.exceptions import HTTPException
+
+from twinpool.router.errors import ApiError
+from twinpool.router.http import RequireApiKey, error_response, json_response
+from twinpool.router.openai.routes import openai_routes
+from twinpool.router.router import Router
+
+
+def create_app(router: Router) -> FastAPI:
+    no_telemetry = {"tracing": False, "metrics": False, "logs": False, "auto_configure": False}
+    app = FastAPI(openapi_url=None, telemetry=no_telemetry)  # type: ignore[arg-type]
+    app.include_router(openai_routes(router))
+    if router.settings.api_key:
+        app.add_middleware(RequireApiKey, api_key=router.settings.api_key)
+
+    @app.get("/live")
+    async def live() -> Response:
+        return json_response({"status": "alive"})
+
+    @app.get("/health")
+    async def health() -> Response:
+        router.check_accepting()
+        return json_response({"status": "ok"})
+
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        return Response(router.fleet.render_metrics(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+    @app.get("/admin/status")
+    async def status() -> Response:
+        return json_response(router.status())
+
+    @app.exception_handler(ApiError)
+    async def on_api_error(request: Request, error: ApiError) -> Response:
+        return error_response(error)
+
+    @app.exception_handler(HTTPException)
+    async def on_no_route(request: Request, error: HTTPException) -> Response:
+        message = f"{request.method} {request.url.path}: {error.detail}"
+        response = error_response(ApiError(error.status_code, message))
+        response.headers.update(error.headers or {})
+        return response
+
+    return app

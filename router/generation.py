@@ -1,0 +1,166 @@
+"""One request's choices as they are written: tokens from the fleet in, text for an API out."""
+
+import asyncio
+from collections.abc import AsyncIterator, Sequence
+from dataclasses import dataclass, field
+from types import TracebackType
+from typing import Self
+
+from twinpool.proto import worker_pb2 as pb
+from twinpool.router.choice import Choice
+from twinpool.router.dispatcher import Deliver, Fail
+from twinpool.router.errors import ApiError
+from twinpool.router.fleet import Fleet
+from twinpool.router.metrics import Metrics
+from twinpool.router.text.detokenizer import Detokenizer
+from twinpool.router.text.vocabulary import Vocabulary
+
+_FINISH_REASONS = {pb.Output.STOP: "stop", pb.Output.LENGTH: "length"}
+
+
+@dataclass(frozen=True)
+class TextSettings:
+    stop_strings: Sequence[str] = ()
+    keep_stop: bool = False  # the stop string or stop token stays in the text
+    skip_special_tokens: bool = True
+
+
+@dataclass(frozen=True, slots=True)
+class Piece:
+    token: pb.Token
+    data: bytes  # what it adds to the text: nothing, if it is a hidden special token
+    offset: int  # in characters
+
+
+@dataclass(slots=True)
+class Delta:
+    """What one choice has gained since the client last looked."""
+
+    index: int  # among all the request's choices
+    is_first: bool
+    text: str = ""
+    pieces: list[Piece] = field(default_factory=list)
+    finish_reason: str | None = None
+
+
+@dataclass(frozen=True)
+class Usage:
+    prompt_tokens: int
+    cached_tokens: int
+    completion_tokens: int
+
+
+@dataclass
+class _Answer:
+    index: int
+    detokenizer: Detokenizer
+    num_tokens: int = 0
+
+
+class Generation:
+    """Work starts on entering, and whatever is left of it is cancelled on leaving.
+
+    Text is made as tokens arrive, not as the client reads, so a stop string ends the work at once
+    and a slow reader gets fewer, longer deltas.
+    """
+
+    def __init__(
+        self,
+        fleet: Fleet,
+        metrics: Metrics,
+        vocabulary: Vocabulary,
+        prompts: Sequence[Sequence[Choice]],
+        settings: TextSettings,
+    ) -> None:
+        self._fleet = fleet
+        self._metrics = metrics
+        self._vocabulary = vocabulary
+        self._prompts = prompts
+        self._settings = settings
+        self._unfinished = {
+            choice: _Answer(index, Detokenizer(settings.stop_strings, settings.keep_stop))
+            for index, choice in enumerate(choice for choices in prompts for choice in choices)
+        }
+        self._num_output_tokens = 0
+        self._unread: dict[int, Delta] = {}
+        self._error: ApiError | None = None
+        self._has_news = asyncio.Event()
+
+    def __enter__(self) -> Self:
+        for choices in self._prompts:
+            self._fleet.submit(choices, self._on_event)
+        return self
+
+    def __exit__(
+        self, kind: type | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        self._fleet.cancel(list(self._unfinished))
+        for choice in self._unfinished:
+            self._metrics.on_finished(choice, "error" if self._error else "abort")
+
+    async def stream(self) -> AsyncIterator[list[Delta]]:
+        while self._unfinished or self._unread:
+            if self._unread:
+                yield self._read()
+            elif self._error:
+                raise self._error
+            else:
+                self._has_news.clear()
+                await self._has_news.wait()
+
+    async def whole(self) -> list[Delta]:
+        """One delta for each choice, in order, holding all of it."""
+        while self._unfinished:
+            if self._error:
+                raise self._error
+            self._has_news.clear()
+            await self._has_news.wait()
+        return sorted(self._read(), key=lambda delta: delta.index)
+
+    def usage(self) -> Usage:
+        leaders = [choices[0] for choices in self._prompts]
+        return Usage(
+            prompt_tokens=sum(len(choice.prompt_ids) for choice in leaders),
+            cached_tokens=sum(choice.prefill.cached_tokens for choice in leaders),
+            completion_tokens=self._num_output_tokens,
+        )
+
+    def _read(self) -> list[Delta]:
+        deltas, self._unread = self._unread, {}
+        return list(deltas.values())
+
+    def _on_event(self, event: Deliver | Fail) -> None:
+        self._has_news.set()
+        if isinstance(event, Fail):
+            self._error = event.error
+        elif self._error is None:
+            self._on_tokens(event)
+
+    def _on_tokens(self, event: Deliver) -> None:
+        choice, output = event.choice, event.output
+        answer = self._unfinished[choice]
+        self._metrics.on_tokens(choice, len(output.tokens), event.gap_s)
+        if (delta := self._unread.get(answer.index)) is None:
+            delta = self._unread[answer.index] = Delta(answer.index, answer.num_tokens == 0)
+        for token in output.tokens:
+            self._write(token, choice, answer, delta)
+            if answer.detokenizer.has_stopped:
+                break
+        reason = "stop" if answer.detokenizer.has_stopped else _FINISH_REASONS.get(output.finish)
+        if reason:
+            delta.text += answer.detokenizer.finish()
+            delta.finish_reason = reason
+            del self._unfinished[choice]
+            self._metrics.on_finished(choice, reason)
+            self._fleet.cancel([choice])
+
+    def _write(self, token: pb.Token, choice: Choice, answer: _Answer, delta: Delta) -> None:
+        settings = self._settings
+        is_hidden = (token.id in choice.params.stop_token_ids and not settings.keep_stop) or (
+            token.id in self._vocabulary.special_ids and settings.skip_special_tokens
+        )
+        data = b"" if is_hidden else self._vocabulary.token_bytes[token.id]
+        answer.num_tokens += 1
+        self._num_output_tokens += 1
+        delta.pieces.append(Piece(token, data, answer.detokenizer.num_chars))
+        delta.text += answer.detokenizer.push(data, answer.num_tokens > choice.params.min_tokens)

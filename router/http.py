@@ -1,0 +1,139 @@
+"""HTTP mechanics that every API shares: bodies, errors, streams, and clients that leave."""
+
+import asyncio
+import hmac
+import logging
+from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic_core import to_json
+from starlette.datastructures import Headers
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from twinpool.router.errors import ApiError
+
+MAX_BODY_BYTES = 32 << 20
+_OPEN_PATHS = ("/live", "/health", "/metrics")
+log = logging.getLogger(__name__)
+
+
+def json_response(body: Any, status: int = 200) -> Response:
+    return Response(to_json(body), status, media_type="application/json")
+
+
+def error_response(error: ApiError) -> Response:
+    response = json_response(error.body(), error.status)
+    if error.status == 503:
+        response.headers["Retry-After"] = "5"
+    return response
+
+
+async def read_body(request: Request) -> bytes:
+    """The body, whatever its Content-Type says."""
+    too_large = ApiError(413, f"the request body is larger than {MAX_BODY_BYTES >> 20} MiB")
+    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
+        raise too_large
+    body = bytearray()
+    try:
+        async for part in request.stream():
+            body += part
+            if len(body) > MAX_BODY_BYTES:
+                raise too_large
+    except ClientDisconnect:
+        raise ApiError(400, "the client left before it had sent the body") from None
+    return bytes(body)
+
+
+def sse(body: Any) -> bytes:
+    return b"data: " + to_json(body) + b"\n\n"
+
+
+@dataclass(frozen=True)
+class Part:
+    """A piece of a response's body. The first one's media type is the response's."""
+
+    media_type: str
+    data: bytes
+    is_last: bool = False
+
+
+class DeferredResponse(Response):
+    """A response that sends nothing, not even headers, until its first part is made.
+
+    So an error before that keeps its status. If the client leaves, the making is cancelled.
+    """
+
+    def __init__(
+        self, parts: AsyncGenerator[Part], encode_late_error: Callable[[ApiError], bytes]
+    ) -> None:
+        super().__init__()
+        self._parts = parts
+        self._encode_late_error = encode_late_error
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        responding = asyncio.create_task(self._respond(scope, receive, send))
+        # The body has been read, so the one message that is left to receive is the disconnect.
+        leaving = asyncio.ensure_future(receive())
+        try:
+            await asyncio.wait((responding, leaving), return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            leaving.cancel()
+            responding.cancel()
+            await asyncio.wait((responding,))
+
+    async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
+        has_started = False
+        try:
+            async with aclosing(self._parts):
+                async for part in self._parts:
+                    if not has_started:
+                        await send(_start(part))
+                        has_started = True
+                    await send(_body(part.data, part.is_last))
+            return
+        except ApiError as expected:
+            error = expected
+        except Exception:
+            log.exception("a request failed")
+            error = ApiError(500, "internal error; the server's log has the cause")
+        if has_started:
+            await send(_body(self._encode_late_error(error), is_last=True))
+        else:
+            await error_response(error)(scope, receive, send)
+
+
+def _start(first: Part) -> dict[str, Any]:
+    headers = [(b"content-type", first.media_type.encode())]
+    if first.is_last:
+        headers.append((b"content-length", b"%d" % len(first.data)))
+    else:
+        headers += [(b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
+    return {"type": "http.response.start", "status": 200, "headers": headers}
+
+
+def _body(data: bytes, is_last: bool) -> dict[str, Any]:
+    return {"type": "http.response.body", "body": data, "more_body": not is_last}
+
+
+class RequireApiKey:
+    """Middleware: every route but the probes and the metrics needs the bearer token."""
+
+    def __init__(self, app: ASGIApp, api_key: str) -> None:
+        self._app = app
+        self._api_key = api_key.encode()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http" or scope["path"] in _OPEN_PATHS or self._has_key(scope):
+            await self._app(scope, receive, send)
+        else:
+            error = ApiError(401, "the API key is missing or wrong", code="invalid_api_key")
+            await error_response(error)(scope, receive, send)
+
+    def _has_key(self, scope: Scope) -> bool:
+        scheme, _, key = Headers(scope=scope).get("authorization", "").partition(" ")
+        is_right = hmac.compare_digest(key.encode("latin-1"), self._api_key)
+        return scheme.lower() == "bearer" and is_right

@@ -1,0 +1,61 @@
+"""A router's one gRPC stream to one worker."""
+
+import asyncio
+import logging
+from typing import Protocol
+
+import grpc
+
+from twinpool.proto import worker_pb2 as pb
+from twinpool.proto.streams import CLIENT_OPTIONS, duplex
+from twinpool.proto.worker_pb2_grpc import WorkerStub
+
+_REDIAL_S = 0.5
+log = logging.getLogger(__name__)
+
+
+class LinkEvents(Protocol):
+    def on_report(self, worker_id: str, report: pb.Report) -> None:
+        """The first one on each stream is the worker's snapshot."""
+
+    def on_link_down(self, worker_id: str) -> None:
+        """The worker has freed our sequences, or is dead. Comes after failed dials too."""
+
+
+class WorkerLink:
+    """Dials until it is closed."""
+
+    def __init__(self, router_id: str, worker_id: str, address: str, events: LinkEvents) -> None:
+        self._hello = pb.Command(hello=pb.Hello(router_id=router_id))
+        self._worker_id = worker_id
+        self._address = address
+        self._events = events
+        self._commands: asyncio.Queue[pb.Command] = asyncio.Queue()
+        self._task = asyncio.create_task(self._keep_attached())
+
+    def send(self, command: pb.Command) -> None:
+        self._commands.put_nowait(command)
+
+    def close(self) -> None:
+        self._task.cancel()
+
+    async def _keep_attached(self) -> None:
+        while True:
+            try:
+                await self._attach()
+            except grpc.aio.AioRpcError as error:
+                log.debug("the stream to %s ended: %s", self._worker_id, error.details())
+            except Exception:
+                log.exception("a report from %s could not be handled", self._worker_id)
+            self._events.on_link_down(self._worker_id)
+            await asyncio.sleep(_REDIAL_S)
+
+    async def _attach(self) -> None:
+        self._commands = asyncio.Queue()  # what the last stream left unsent is void
+        self.send(self._hello)
+        async with grpc.aio.insecure_channel(self._address, CLIENT_OPTIONS) as channel:
+            call = WorkerStub(channel).Attach()
+            await duplex(call, self._on_report, self._commands, call.write)
+
+    def _on_report(self, report: pb.Report) -> None:
+        self._events.on_report(self._worker_id, report)

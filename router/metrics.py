@@ -1,0 +1,164 @@
+"""The whole cluster's Prometheus metrics. Those that vLLM has too keep its names and labels."""
+
+from collections.abc import Collection
+
+from prometheus_client import (
+    CollectorRegistry,
+    Counter,
+    Gauge,
+    Histogram,
+    disable_created_metrics,
+    generate_latest,
+)
+
+from twinpool.proto import worker_pb2 as pb
+from twinpool.proto.settings import POOLS, WORKER_STATES, RouterSettings, WorkerInfo
+from twinpool.router.choice import Choice
+from twinpool.router.placement import Placement
+
+_STEPS = (1, 1.5, 2, 3, 5, 7.5)
+_SECONDS = [round(step * 10.0**power, 6) for power in range(-3, 3) for step in _STEPS]
+_FINISH_REASONS = ("stop", "length", "abort", "error")
+
+
+class Metrics:
+    """A request here is one choice, as in vLLM: `n: 3` counts three times."""
+
+    def __init__(self, settings: RouterSettings) -> None:
+        disable_created_metrics()
+        self._registry = CollectorRegistry()
+        self._model = settings.served_model_name
+        self._slo = settings.slo
+        self._last_totals: dict[str, pb.Totals] = {}
+        self._define_vllm_metrics()
+        self._define_own_metrics()
+
+    def _define_vllm_metrics(self) -> None:
+        def histogram(name: str, doc: str) -> Histogram:
+            family = Histogram(name, doc, ["model_name"], registry=self._registry, buckets=_SECONDS)
+            return family.labels(self._model)
+
+        def counter(name: str, doc: str) -> Counter:
+            return self._counter(name, doc, "model_name").labels(self._model)
+
+        def gauge(name: str, doc: str) -> Gauge:
+            return self._gauge(name, doc, "model_name").labels(self._model)
+
+        self._ttft = histogram("vllm:time_to_first_token_seconds", "Arrival to first token.")
+        self._itl = histogram("vllm:inter_token_latency_seconds", "Gaps between tokens.")
+        self._tpot = histogram(
+            "vllm:request_time_per_output_token_seconds", "A request's mean gap."
+        )
+        self._e2e = histogram("vllm:e2e_request_latency_seconds", "Arrival to last token.")
+        self._queue = histogram("vllm:request_queue_time_seconds", "Waiting for prefill to start.")
+        self._prefill = histogram("vllm:request_prefill_time_seconds", "Start to end of prefill.")
+        self._decode = histogram("vllm:request_decode_time_seconds", "First token to last.")
+        self._running = gauge("vllm:num_requests_running", "Requests that are being computed.")
+        self._waiting = gauge("vllm:num_requests_waiting", "Requests queued or changing worker.")
+        self._usage = gauge("vllm:kv_cache_usage_perc", "Share of KV blocks held, from 0 to 1.")
+        self._prompt_tokens = counter("vllm:prompt_tokens", "Prompt tokens, cached or not.")
+        self._output_tokens = counter("vllm:generation_tokens", "Tokens generated.")
+        self._preemptions = counter("vllm:num_preemptions", "Sequences that gave up their memory.")
+        self._queries = counter("vllm:prefix_cache_queries", "Tokens looked up in a prefix cache.")
+        self._hits = counter("vllm:prefix_cache_hits", "Tokens found in a prefix cache.")
+        self._finished = self._counter(
+            "vllm:request_success", "Requests that have ended.", "model_name", "finished_reason"
+        )
+        self._cache_config = self._gauge(
+            "vllm:cache_config_info",
+            "The KV caches of all workers together.",
+            *("model_name", "block_size", "num_gpu_blocks"),
+        )
+        for reason in _FINISH_REASONS:
+            self._finished.labels(self._model, reason)
+
+    def _define_own_metrics(self) -> None:
+        counter = self._counter
+        self._computed = counter("twinpool_prompt_tokens_computed", "Prompt tokens run.", "pool")
+        self._kv_bytes = counter("twinpool_kv_transfer_bytes", "KV received.", "backend")
+        self._placed = counter("twinpool_requests", "Requests, as first placed.", "placement")
+        self._good = counter("twinpool_requests_within_slo", "Requests that met every target.")
+        self._moved = counter("twinpool_sequences_moved", "Sequences moved with their KV.")
+        self._rebuilt = counter("twinpool_sequences_rebuilt", "Sequences restarted from tokens.")
+        self._workers = self._gauge("twinpool_workers", "Workers.", "pool", "state")
+        self._transfer = Histogram(
+            "twinpool_kv_transfer_seconds",
+            "How long each hand-off had frames in flight.",
+            registry=self._registry,
+            buckets=_SECONDS,
+        )
+        self._kv_bytes.labels("grpc")
+        for pool in POOLS:
+            self._computed.labels(pool)
+        for placement in ("split", "local"):
+            self._placed.labels(placement)
+
+    def on_placed(self, placement: Placement) -> None:
+        self._placed.labels("split" if placement.is_split else "local").inc()
+
+    def on_rebuilt(self) -> None:
+        self._rebuilt.inc()
+
+    def on_tokens(self, choice: Choice, num_tokens: int, gap_s: float | None) -> None:
+        self._output_tokens.inc(num_tokens)
+        if gap_s is not None:
+            self._itl.observe(gap_s)
+        elif choice.first_token_s is not None:
+            self._prompt_tokens.inc(len(choice.prompt_ids))
+            self._ttft.observe(choice.first_token_s - choice.arrival_s)
+            self._queue.observe(choice.prefill.queued_s)
+            self._prefill.observe(choice.prefill.computed_s)
+
+    def on_finished(self, choice: Choice, reason: str) -> None:
+        self._finished.labels(self._model, reason).inc()
+        first, last = choice.first_token_s, choice.last_token_s
+        if reason in ("abort", "error") or first is None or last is None:
+            return
+        self._e2e.observe(last - choice.arrival_s)
+        self._decode.observe(last - first)
+        if num_gaps := len(choice.output_ids) - 1:
+            self._tpot.observe((last - first) / num_gaps)
+        if self._slo.is_met(len(choice.prompt_ids), first - choice.arrival_s, choice.longest_gap_s):
+            self._good.inc()
+
+    def on_report(self, worker: WorkerInfo, report: pb.Report) -> None:
+        for seconds in report.transfer_s:
+            self._transfer.observe(seconds)
+            self._moved.inc()
+        old, new = self._last_totals.get(worker.id, pb.Totals()), report.totals
+        if new == old:
+            return
+        self._last_totals[worker.id] = new
+        computed = new.prompt_tokens_computed - old.prompt_tokens_computed
+        self._computed.labels(worker.pool).inc(computed)
+        self._queries.inc(new.prefix_cache_queries - old.prefix_cache_queries)
+        self._hits.inc(new.prefix_cache_hits - old.prefix_cache_hits)
+        self._preemptions.inc(new.preemptions - old.preemptions)
+        self._kv_bytes.labels("grpc").inc(new.kv_bytes_received - old.kv_bytes_received)
+
+    def forget_worker(self, worker_id: str) -> None:
+        self._last_totals.pop(worker_id, None)
+
+    def render(
+        self, workers: Collection[WorkerInfo], loads: Collection[pb.Load], num_choices: int
+    ) -> bytes:
+        # A sequence in mid-transfer is on two workers, so waiting is counted from our side.
+        running = sum(load.running for load in loads)
+        self._running.set(running)
+        self._waiting.set(max(0, num_choices - running))
+        num_blocks = sum(load.blocks_total for load in loads)
+        self._usage.set(sum(load.blocks_held for load in loads) / max(1, num_blocks))
+        block_size = max((load.block_size for load in loads), default=0)
+        self._cache_config.clear()
+        self._cache_config.labels(self._model, block_size, num_blocks).set(1)
+        for pool in POOLS:
+            for state in WORKER_STATES:
+                count = sum((each.pool, each.state) == (pool, state) for each in workers)
+                self._workers.labels(pool, state).set(count)
+        return generate_latest(self._registry)
+
+    def _counter(self, name: str, doc: str, *labels: str) -> Counter:
+        return Counter(name, doc, labels, registry=self._registry)
+
+    def _gauge(self, name: str, doc: str, *labels: str) -> Gauge:
+        return Gauge(name, doc, labels, registry=self._registry)

@@ -1,0 +1,1 @@
+"""The OpenAI API: its request bodies, its response bodies, and its routes."""

@@ -1,0 +1,118 @@
+"""Response bodies, whole and in chunks."""
+
+import secrets
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+from twinpool.router.generation import Delta, Piece, Usage
+from twinpool.router.openai.bodies import Body
+from twinpool.router.text.vocabulary import Vocabulary
+
+Json = dict[str, Any]
+
+
+class Reply(ABC):
+    ID_PREFIX: ClassVar[str]
+    WHOLE_OBJECT: ClassVar[str]
+    CHUNK_OBJECT: ClassVar[str]
+
+    def __init__(self, body: Body, model: str, vocabulary: Vocabulary) -> None:
+        self._body = body
+        self._wants_logprobs = body.num_logprobs is not None
+        self._vocabulary = vocabulary
+        reply_id = f"{self.ID_PREFIX}-{secrets.token_hex(12)}"
+        self._head = {"id": reply_id, "created": int(time.time()), "model": model}
+
+    def whole(self, deltas: Sequence[Delta], usage: Usage) -> Json:
+        choices = [self._choice(delta, is_chunk=False) for delta in deltas]
+        return {
+            **self._head,
+            "object": self.WHOLE_OBJECT,
+            "choices": choices,
+            "usage": _json(usage),
+        }
+
+    def chunk(self, delta: Delta) -> Json:
+        choices = [self._choice(delta, is_chunk=True)]
+        return {**self._head, "object": self.CHUNK_OBJECT, "choices": choices}
+
+    def usage_chunk(self, usage: Usage) -> Json:
+        return {**self._head, "object": self.CHUNK_OBJECT, "choices": [], "usage": _json(usage)}
+
+    def _choice(self, delta: Delta, is_chunk: bool) -> Json:
+        choice = {
+            "index": delta.index,
+            **self._content(delta, is_chunk),
+            "logprobs": self._logprobs(delta.pieces) if self._wants_logprobs else None,
+            "finish_reason": delta.finish_reason,
+        }
+        if self._body.return_token_ids:
+            choice["token_ids"] = [piece.token.id for piece in delta.pieces]
+        return choice
+
+    @abstractmethod
+    def _content(self, delta: Delta, is_chunk: bool) -> Json: ...
+
+    @abstractmethod
+    def _logprobs(self, pieces: Sequence[Piece]) -> Json: ...
+
+
+class CompletionReply(Reply):
+    ID_PREFIX = "cmpl"
+    WHOLE_OBJECT = CHUNK_OBJECT = "text_completion"
+
+    def _content(self, delta: Delta, is_chunk: bool) -> Json:
+        return {"text": delta.text}
+
+    def _logprobs(self, pieces: Sequence[Piece]) -> Json:
+        return {
+            "tokens": [self._vocabulary.label(piece.token.id) for piece in pieces],
+            "token_logprobs": [piece.token.logprob for piece in pieces],
+            "top_logprobs": [self._alternatives(piece) for piece in pieces],
+            "text_offset": [piece.offset for piece in pieces],
+        }
+
+    def _alternatives(self, piece: Piece) -> dict[str, float]:
+        """The likeliest tokens, and the chosen one even if it is not among them."""
+        token = piece.token
+        pairs = (*zip(token.top_ids, token.top_logprobs, strict=True), (token.id, token.logprob))
+        return {self._vocabulary.label(token_id): logprob for token_id, logprob in pairs}
+
+
+class ChatReply(Reply):
+    ID_PREFIX = "chatcmpl"
+    WHOLE_OBJECT = "chat.completion"
+    CHUNK_OBJECT = "chat.completion.chunk"
+
+    def _content(self, delta: Delta, is_chunk: bool) -> Json:
+        if not is_chunk:
+            return {"message": {"role": "assistant", "content": delta.text, "refusal": None}}
+        role = {"role": "assistant"} if delta.is_first else {}
+        return {"delta": {**role, "content": delta.text}}
+
+    def _logprobs(self, pieces: Sequence[Piece]) -> Json:
+        content = []
+        for piece in pieces:
+            token = piece.token
+            top = [
+                self._entry(token_id, logprob, self._vocabulary.token_bytes[token_id])
+                for token_id, logprob in zip(token.top_ids, token.top_logprobs, strict=True)
+            ]
+            content.append(
+                {**self._entry(token.id, token.logprob, piece.data), "top_logprobs": top}
+            )
+        return {"content": content, "refusal": None}
+
+    def _entry(self, token_id: int, logprob: float, data: bytes) -> Json:
+        return {"token": self._vocabulary.label(token_id), "logprob": logprob, "bytes": list(data)}
+
+
+def _json(usage: Usage) -> Json:
+    return {
+        "prompt_tokens": usage.prompt_tokens,
+        "completion_tokens": usage.completion_tokens,
+        "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+        "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+    }

@@ -1,0 +1,84 @@
+"""`/v1/completions`, `/v1/chat/completions` and `/v1/models`."""
+
+import time
+from collections.abc import AsyncGenerator
+
+from fastapi import APIRouter, Request, Response
+from pydantic_core import to_json
+
+from twinpool.router.choice import Choice
+from twinpool.router.errors import ApiError
+from twinpool.router.http import DeferredResponse, Part, json_response, read_body, sse
+from twinpool.router.openai.bodies import Body, ChatBody, CompletionBody
+from twinpool.router.openai.intake import Intake, check_model_name, text_settings
+from twinpool.router.openai.replies import ChatReply, CompletionReply, Reply
+from twinpool.router.router import Router
+
+_EVENTS = "text/event-stream; charset=utf-8"
+_DONE = b"data: [DONE]\n\n"
+
+
+def openai_routes(router: Router) -> APIRouter:
+    routes = APIRouter(prefix="/v1")
+    model = {
+        "id": router.settings.served_model_name,
+        "object": "model",
+        "created": int(time.time()),
+        "owned_by": "twinpool",
+        "max_model_len": router.settings.max_model_len,
+    }
+
+    @routes.post("/completions")
+    async def completions(request: Request) -> Response:
+        parts = _answer(router, await read_body(request), CompletionBody, CompletionReply)
+        return DeferredResponse(parts, _late_error)
+
+    @routes.post("/chat/completions")
+    async def chat_completions(request: Request) -> Response:
+        parts = _answer(router, await read_body(request), ChatBody, ChatReply)
+        return DeferredResponse(parts, _late_error)
+
+    @routes.get("/models")
+    async def list_models() -> Response:
+        return json_response({"object": "list", "data": [model]})
+
+    @routes.get("/models/{name:path}")
+    async def retrieve_model(name: str) -> Response:
+        check_model_name(name, router.settings)
+        return json_response(model)
+
+    return routes
+
+
+async def _answer(
+    router: Router,
+    data: bytes,
+    body_type: type[CompletionBody | ChatBody],
+    reply_type: type[Reply],
+) -> AsyncGenerator[Part]:
+    """One request, from its bytes to the last of its answer's."""
+    arrival_s = time.monotonic()
+    intake = Intake(router.settings, router.tokenizer, router.fleet.max_sequence_len)
+
+    def prepare() -> tuple[Body, list[list[Choice]]]:
+        body = body_type.parse(data)
+        return body, intake.choices(body, arrival_s)
+
+    with router.accept():
+        body, prompts = await router.off_loop(prepare)
+        reply = reply_type(body, router.settings.served_model_name, router.tokenizer.vocabulary)
+        with router.generate(prompts, text_settings(body)) as generation:
+            if body.stream:
+                async for deltas in generation.stream():
+                    yield Part(_EVENTS, b"".join(sse(reply.chunk(delta)) for delta in deltas))
+                if body.stream_options.include_usage:
+                    yield Part(_EVENTS, sse(reply.usage_chunk(generation.usage())))
+                yield Part(_EVENTS, _DONE, is_last=True)
+            else:
+                answers, usage = await generation.whole(), generation.usage()
+                whole = await router.off_loop(lambda: to_json(reply.whole(answers, usage)))
+                yield Part("application/json", whole, is_last=True)
+
+
+def _late_error(error: ApiError) -> bytes:
+    return sse(error.body()) + _DONE

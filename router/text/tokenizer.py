@@ -1,0 +1,61 @@
+"""A model's tokenizer, its chat template, and its end tokens."""
+
+from pathlib import Path
+from typing import Any
+
+from twinpool.proto.errors import StartupError
+from twinpool.proto.model_shape import read_json
+from twinpool.proto.settings import Checkpoint
+from twinpool.router.errors import bad_field
+from twinpool.router.text.vocabulary import Vocabulary
+
+
+class Tokenizer:
+    """Safe to call from several threads. Encoding releases the GIL."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._tokenizer = _load(checkpoint)
+        # The first call turns off any truncation or padding that was saved with the tokenizer.
+        # That is a write, which must not race with other threads.
+        self.encode("warm")
+        self.vocabulary = Vocabulary(self._tokenizer.backend_tokenizer)
+        self.num_token_ids = min(len(self.vocabulary), checkpoint.shape.vocab_size)
+        end_ids = {self._tokenizer.eos_token_id, *_configured_end_ids(checkpoint.folder)}
+        self.end_ids = frozenset(each for each in end_ids if each in range(self.num_token_ids))
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        ids = self._tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
+        return list(ids)
+
+    def render_chat(self, messages: list[dict[str, Any]]) -> str:
+        """The prompt for a conversation. The template has put in any special tokens it wants."""
+        if not self._tokenizer.chat_template:
+            raise bad_field("messages", "this model has no chat template; use /v1/completions")
+        try:
+            text = self._tokenizer.apply_chat_template(
+                messages, add_generation_prompt=True, tokenize=False
+            )
+        except Exception as error:  # a template is a program, and may raise anything
+            raise bad_field("messages", f"the chat template refused them: {error}") from None
+        return str(text)
+
+
+def _load(checkpoint: Checkpoint) -> Any:
+    # Imported late, so that a process that has no use for torch can hide it from transformers.
+    from transformers import AutoTokenizer
+
+    if not any((checkpoint.folder / name).exists() for name in ("tokenizer.json", "vocab.json")):
+        raise StartupError(f"{checkpoint.name} has no tokenizer.json")
+    try:
+        return AutoTokenizer.from_pretrained(checkpoint.folder, trust_remote_code=False)
+    except Exception as error:
+        cause = " ".join(str(error).split())
+        raise StartupError(f"cannot load the tokenizer of {checkpoint.name}: {cause}") from None
+
+
+def _configured_end_ids(folder: Path) -> list[int]:
+    end_ids: list[Any] = []
+    for path in (folder / "config.json", folder / "generation_config.json"):
+        value = read_json(path).get("eos_token_id") if path.exists() else None
+        end_ids += value if isinstance(value, list) else [value]
+    return [each for each in end_ids if isinstance(each, int)]
