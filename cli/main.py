@@ -1,0 +1,31 @@
+"""The entry point. Commands import what they need when they run, so `--help` answers at once."""
+
+import os
+import sys
+
+import typer
+
+from twinpool.cli.serve import serve
+from twinpool.cli.status import status
+from twinpool.proto.errors import StartupError
+
+app = typer.Typer(
+    help="An LLM server that runs prefill and decode in separate pools of workers.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,  # they print local variables, keys among them
+)
+app.command()(serve)
+app.command()(status)
+
+
+def main() -> None:
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    try:
+        app(prog_name="twinpool")
+    except StartupError as error:
+        sys.exit(f"twinpool: {error}")
+
+
+if __name__ == "__main__":
+    main()

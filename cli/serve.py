@@ -1,0 +1,84 @@
+"""`twinpool serve`."""
+
+import sys
+from time import monotonic
+from typing import Annotated, Any
+
+import typer
+
+# Where each flag goes in the config. Any other flag is the `engine` key of the same name.
+_KEYS = {
+    "revision": ("revision",),
+    "host": ("server", "host"),
+    "port": ("server", "port"),
+    "served_model_name": ("server", "served_model_name"),
+    "api_key": ("server", "api_key"),
+    "prefill": ("pools", "prefill", "replicas"),
+    "decode": ("pools", "decode", "replicas"),
+    "disaggregation": ("router", "disaggregation"),
+}
+
+
+def _cluster(text: str) -> Any:
+    return typer.Option(help=text, rich_help_panel="Cluster", show_default=False)
+
+
+def _engine(text: str) -> Any:
+    return typer.Option(help=text, rich_help_panel="Engine", show_default=False)
+
+
+def serve(
+    context: typer.Context,
+    source: Annotated[
+        str, typer.Argument(metavar="CONFIG_OR_MODEL", help="A YAML file, a hub name or a folder.")
+    ],
+    revision: Annotated[str | None, _cluster("A branch, tag or commit on the hub.")] = None,
+    host: Annotated[str | None, _cluster("The address to listen on (127.0.0.1).")] = None,
+    port: Annotated[int | None, _cluster("The port to listen on (8000); 0 picks one.")] = None,
+    served_model_name: Annotated[str | None, _cluster("The model's name in the API.")] = None,
+    api_key: Annotated[str | None, _cluster("The key that clients must send.")] = None,
+    prefill: Annotated[int | None, _cluster("Prefill workers; 0 is a colocated server.")] = None,
+    decode: Annotated[int | None, _cluster("Decode workers.")] = None,
+    disaggregation: Annotated[str | None, _cluster("When to split: auto, always, never.")] = None,
+    device: Annotated[str | None, _engine("auto, cpu or cuda.")] = None,
+    dtype: Annotated[str | None, _engine("auto, bfloat16 or float16.")] = None,
+    load_format: Annotated[str | None, _engine("auto, or dummy for random weights.")] = None,
+    download_dir: Annotated[str | None, _engine("Where hub models are cached.")] = None,
+    max_model_len: Annotated[int | None, _engine("The most tokens in prompt and answer.")] = None,
+    block_size: Annotated[int | None, _engine("Tokens in a KV block: a multiple of 16.")] = None,
+    num_blocks: Annotated[int | None, _engine("KV blocks in each worker.")] = None,
+    gpu_memory_utilization: Annotated[float | None, _engine("The share of a GPU to use.")] = None,
+    max_num_seqs: Annotated[int | None, _engine("Sequences that a worker runs at once.")] = None,
+    max_num_batched_tokens: Annotated[int | None, _engine("Tokens in one step.")] = None,
+    enable_chunked_prefill: Annotated[bool | None, _engine("Read prompts in chunks.")] = None,
+    enable_prefix_caching: Annotated[bool | None, _engine("Reuse shared prefixes' KV.")] = None,
+) -> None:
+    """Run a cluster in the foreground. Flags override the config file."""
+    from twinpool.cluster.load_config import load_config
+
+    flags = {
+        _KEYS.get(name, ("engine", name)): ("--" + name.replace("_", "-"), value)
+        for name, value in context.params.items()
+        if name != "source" and value is not None
+    }
+    config = load_config(source, flags)
+
+    from twinpool.cluster import serve as cluster
+
+    cluster.serve(config, _Lines())
+
+
+class _Lines:
+    """Plain lines, which read the same in a terminal and in a log."""
+
+    def __init__(self) -> None:
+        self._started_at = monotonic()
+
+    def progress(self, who: str, phase: str) -> None:
+        self.note(f"{who}: {phase}")
+
+    def note(self, message: str) -> None:
+        print(f"[{monotonic() - self._started_at:5.1f} s] {message}", file=sys.stderr, flush=True)
+
+    def ready(self, url: str, model: str) -> None:
+        print(f"Serving {model} at {url}", flush=True)

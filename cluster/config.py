@@ -1,0 +1,129 @@
+"""The keys of the YAML config. `None` and `auto` are settled in `layout.py`, with the hardware."""
+
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, SecretStr, field_validator, model_validator
+
+from twinpool.proto.settings import Disaggregation, Slo
+
+Count = Annotated[int, Field(ge=1, lt=2**31)]
+Amount = Annotated[float, Field(gt=0)]
+Name = Annotated[str, Field(min_length=1)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    # Keys that are kept for features to come, each with the values that ask for nothing.
+    RESERVED: ClassVar[dict[str, tuple[str, ...]]] = {}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_what_asks_for_nothing(cls, keys: Any) -> Any:
+        if not isinstance(keys, dict):
+            raise ValueError("should hold keys and their values")
+        return {
+            key: value
+            for key, value in keys.items()
+            if str(value).lower() not in cls.RESERVED.get(key, ())
+            and not (value is None and (key in cls.model_fields or key in cls.RESERVED))
+        }
+
+
+class ServerConfig(Section):
+    RESERVED = {"admin_key": ()}
+
+    host: Name = "127.0.0.1"
+    port: int = Field(default=8000, ge=0, le=65535)
+    served_model_name: Name | None = None
+    api_key: Annotated[SecretStr, Field(min_length=1)] | None = None
+    shutdown_grace_s: float = Field(default=30.0, ge=0)
+
+
+class SloConfig(Section):
+    ttft_ms: Amount = Slo.ttft_ms
+    ttft_ms_per_token: float = Field(default=Slo.ttft_ms_per_token, ge=0)
+    itl_ms: Amount = Slo.itl_ms
+
+
+class EngineConfig(Section):
+    RESERVED = {
+        "batch_invariant": ("false",),
+        "enforce_eager": ("true", "false"),
+        "kv_cache_dtype": ("auto",),
+        "long_prefill_token_threshold": ("0",),
+        "max_long_partial_prefills": (),
+        "max_num_partial_prefills": (),
+        "num_speculative_tokens": ("0",),
+        "quantization": (),
+    }
+
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    dtype: Literal["auto", "bfloat16", "float16", "half"] = "auto"
+    load_format: Literal["auto", "dummy"] = "auto"
+    download_dir: Name | None = None
+    max_model_len: Annotated[Count, Field(ge=2)] | None = None
+    block_size: int = Field(default=16, ge=16, le=4096, multiple_of=16)
+    num_blocks: Count | None = None
+    gpu_memory_utilization: float = Field(default=0.9, gt=0, le=1)
+    max_num_seqs: Count = 256
+    max_num_batched_tokens: Count | None = None
+    enable_chunked_prefill: bool = True
+    enable_prefix_caching: bool = True
+
+
+class PoolConfig(Section):
+    RESERVED = {
+        "accelerator_type": (),
+        "max_replicas": (),
+        "min_replicas": (),
+        "tensor_parallel_size": ("1",),
+    }
+
+    replicas: Annotated[int, Field(ge=0, le=1024)] | None = None
+    gpus: Annotated[float, Field(ge=0.01, le=1)] | None = None
+    cpus: Annotated[float, Field(ge=0.01, le=4096)] | None = None
+    engine: EngineConfig = EngineConfig()
+
+    @field_validator("engine")
+    @classmethod
+    def _one_download_for_all(cls, engine: EngineConfig) -> EngineConfig:
+        if engine.download_dir:
+            raise ValueError("download_dir is shared by the pools: put it in the top-level engine")
+        return engine
+
+
+class PoolsConfig(Section):
+    prefill: PoolConfig = PoolConfig()
+    decode: PoolConfig = PoolConfig()
+
+    @field_validator("decode")
+    @classmethod
+    def _someone_decodes(cls, pool: PoolConfig) -> PoolConfig:
+        if pool.replicas == 0:
+            raise ValueError("needs at least 1 replica; for a colocated server give prefill 0")
+        return pool
+
+
+class RouterConfig(Section):
+    RESERVED = {"replicas": ("1",)}
+
+    disaggregation: Disaggregation = "auto"
+
+
+class TransferConfig(Section):
+    backend: Literal["auto", "grpc"] = "auto"
+    timeout_s: Amount = 30.0
+
+
+class Config(Section):
+    RESERVED = {"autoscaler": ()}
+
+    model: Name
+    revision: Name | None = None
+    server: ServerConfig = ServerConfig()
+    slo: SloConfig = SloConfig()
+    pools: PoolsConfig = PoolsConfig()
+    router: RouterConfig = RouterConfig()
+    transfer: TransferConfig = TransferConfig()
+    engine: EngineConfig = EngineConfig()

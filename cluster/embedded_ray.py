@@ -1,0 +1,67 @@
+"""A Ray of our own, which listens on loopback only and contacts nothing.
+
+Import this before anything else imports Ray: some of its settings are read at import.
+"""
+
+import logging
+import os
+import site
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+os.environ.update(
+    RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # on Linux too, this keeps Ray on 127.0.0.1
+    RAY_USAGE_STATS_ENABLED="0",
+    RAY_DEDUP_LOGS="0",
+    RAY_worker_niceness="0",  # by default every actor yields to all else on the machine
+)
+
+import ray
+
+_OBJECT_STORE_BYTES = 80 << 20  # about Ray's minimum: no token and no KV goes through it
+
+
+@contextmanager
+def embedded_ray(num_cpus: int, num_gpus: int) -> Iterator[None]:
+    """Use it on the main thread: Ray's processes die with the thread that started them."""
+    try:
+        with _private_home():
+            ray.init(
+                address="local",  # never a cluster that happens to be running here
+                num_cpus=num_cpus,
+                num_gpus=num_gpus,
+                object_store_memory=_OBJECT_STORE_BYTES,
+                include_dashboard=False,
+                logging_level=logging.ERROR,
+            )
+        yield
+    finally:
+        ray.shutdown()
+
+
+@contextmanager
+def _private_home() -> Iterator[None]:
+    """Give Ray's processes a home that holds an empty `ray_bootstrap_config.yaml`.
+
+    Without that file, Ray asks the clouds' metadata addresses where it is, even with usage
+    statistics off. The folder is never removed, since a process may look in it late.
+    """
+    os.environ.setdefault("PYTHONUSERBASE", site.getuserbase())  # or it would move with the home
+    user_home = str(Path.home())
+    os.environ["HOME"] = str(_make_home())
+    try:
+        yield
+    finally:
+        os.environ["HOME"] = user_home
+
+
+def _make_home() -> Path:
+    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "twinpool/ray-home"
+    with suppress(OSError):
+        home.mkdir(mode=0o700, parents=True, exist_ok=True)
+    if not os.access(home, os.W_OK):
+        home = Path(tempfile.mkdtemp(prefix="twinpool-"))
+    (home / "ray_bootstrap_config.yaml").write_text("{}\n")
+    return home

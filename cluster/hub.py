@@ -1,0 +1,87 @@
+"""Finding a model: in a folder, or on the Hugging Face hub at one commit.
+
+The config comes first and the weights later, so that a model that cannot be served is refused
+before gigabytes are downloaded.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from huggingface_hub import errors, hf_hub_download, snapshot_download
+
+from twinpool.proto.errors import StartupError
+from twinpool.proto.model_shape import read_json, read_shape
+from twinpool.proto.settings import Checkpoint
+
+_INDEX = "model.safetensors.index.json"
+_TEXT_FILES = [
+    "added_tokens.json",
+    "chat_template.jinja",
+    "generation_config.json",
+    "merges.txt",
+    "special_tokens_map.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "vocab.json",
+]
+
+
+def find_checkpoint(model: str, revision: str | None, download_dir: str | None) -> Checkpoint:
+    folder = Path(model).expanduser()
+    if folder.is_dir():
+        return Checkpoint(model, folder.resolve(), read_shape(folder))
+    if model.startswith(("/", ".", "~")) or model.count("/") > 1:
+        raise StartupError(f"there is no folder {model}")
+    with _explained(model, revision):
+        config = hf_hub_download(model, "config.json", revision=revision, cache_dir=download_dir)
+    snapshot = Path(config).absolute().parent  # the hub's cache names it after the commit
+    return Checkpoint(model, snapshot, read_shape(snapshot), revision=snapshot.name)
+
+
+def download(checkpoint: Checkpoint, download_dir: str | None, with_weights: bool) -> None:
+    """Complete a hub model's folder, showing progress. A folder of the user's is left alone."""
+    if not checkpoint.revision:
+        return
+
+    def fetch(names: list[str]) -> None:
+        with _explained(checkpoint.name, checkpoint.revision):
+            snapshot_download(
+                checkpoint.name,
+                revision=checkpoint.revision,
+                cache_dir=download_dir,
+                allow_patterns=names,
+            )
+
+    fetch([*_TEXT_FILES, _INDEX, "model.safetensors"] if with_weights else _TEXT_FILES)
+    # By name, since some repositories hold the same weights a second time in another layout.
+    if with_weights and (index := checkpoint.folder / _INDEX).exists():
+        fetch(sorted(set(read_json(index).get("weight_map", {}).values())))
+
+
+@contextmanager
+def _explained(model: str, revision: str | None) -> Iterator[None]:
+    try:
+        yield
+    except errors.GatedRepoError:
+        raise StartupError(
+            f"{model} is gated: ask for access at https://huggingface.co/{model}, "
+            "then set HF_TOKEN to a token of that account"
+        ) from None
+    except (errors.RepositoryNotFoundError, errors.HFValidationError):
+        raise StartupError(
+            f"{model} is neither a folder nor a model on the hub; if it is private, set HF_TOKEN"
+        ) from None
+    except errors.RevisionNotFoundError:
+        raise StartupError(f"{model} has no revision {revision!r}") from None
+    except errors.RemoteEntryNotFoundError:
+        raise StartupError(f"{model} has no config.json; it must be a transformers model") from None
+    except errors.LocalEntryNotFoundError as error:
+        cause = _one_line(error.__cause__ or "the hub is turned off or out of reach")
+        raise StartupError(f"{model} is not in the cache, and cannot be fetched: {cause}") from None
+    except Exception as error:  # the network, the disk, or the hub's own trouble
+        raise StartupError(f"cannot download {model}: {_one_line(error)}") from None
+
+
+def _one_line(error: object) -> str:
+    return " ".join(str(error).split())[:300]

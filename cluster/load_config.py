@@ -1,0 +1,74 @@
+"""A config from a file or a model name, the environment and flags; or one line on its fault."""
+
+import os
+from collections.abc import Iterator, Mapping
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from twinpool.cluster.config import Config, Section
+from twinpool.cluster.yaml_file import Document, KeyPath, read_yaml
+from twinpool.proto.errors import StartupError
+
+
+def load_config(source: str, flags: Mapping[KeyPath, tuple[str, Any]] | None = None) -> Config:
+    """`flags` maps a key to the name and value of the flag that sets it. Flags come last."""
+    path = Path(source).expanduser()
+    if os.path.isfile(path) or (path.suffix.lower() in (".yaml", ".yml") and not path.is_dir()):
+        document = read_yaml(path)
+    else:
+        document = Document({"model": source})
+    if api_key := os.environ.get("TWINPOOL_API_KEY"):
+        document.set(("server", "api_key"), api_key, "TWINPOOL_API_KEY")
+    for key, (flag, value) in (flags or {}).items():
+        document.set(key, value, flag)
+    try:
+        return Config.model_validate(document.keys)
+    except ValidationError as error:
+        # A misspelt key explains a missing one, so it is the one to show.
+        problem = min(error.errors(), key=lambda each: each["type"] != "extra_forbidden")
+        key = tuple(map(str, problem["loc"]))
+        where = document.origin(key) or "the command line"
+        raise StartupError(f"{where}: {'.'.join(key)} {_explain(problem, key)}") from None
+
+
+def _explain(problem: ErrorDetails, key: KeyPath) -> str:
+    if problem["type"] == "extra_forbidden":
+        return _explain_unknown(key)
+    if problem["type"] == "missing":
+        return "is required"
+    message = problem["msg"].removeprefix("Value error, ")
+    message = message.removeprefix("Input ").removeprefix("String ").removeprefix("Value ")
+    message = message.partition(", unable to")[0]
+    value = problem["input"]
+    # Text where a section should be may be a mistyped line that holds a secret.
+    is_shown = isinstance(value, str | int | float) and problem["type"] != "value_error"
+    return f"{message}, not {value!r:.60}" if is_shown and key[-1] != "api_key" else message
+
+
+def _explain_unknown(key: KeyPath) -> str:
+    sections = dict(_sections(Config, ()))
+    section = sections[key[:-1]]
+    if key[-1] in section.RESERVED:
+        harmless = " or ".join(section.RESERVED[key[-1]])
+        return f"can only be {harmless} in this release" if harmless else "is not supported yet"
+    if near := get_close_matches(key[-1].lower(), [*section.model_fields, *section.RESERVED], 1):
+        return f"is not a known key; did you mean {near[0]}?"
+    homes = {
+        name: ".".join((*path, name))
+        for path, each in sorted(sections.items(), key=lambda item: -len(item[0]))
+        for name in each.model_fields
+    }
+    if near := get_close_matches(key[-1].lower(), homes, 1):
+        return f"is not a known key; did you mean {homes[near[0]]}?"
+    return f"is not a known key; these are: {', '.join(section.model_fields)}"
+
+
+def _sections(section: type[Section], path: KeyPath) -> Iterator[tuple[KeyPath, type[Section]]]:
+    yield path, section
+    for name, field in section.model_fields.items():
+        if isinstance(field.default, Section):
+            yield from _sections(type(field.default), (*path, name))

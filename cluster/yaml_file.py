@@ -1,0 +1,107 @@
+"""A YAML file as nested dicts of strings, with the line of each key.
+
+Values stay the text that was typed, and the schema decides what they are. So `port: "8000"` is a
+number and `revision: 0123e45` is not.
+"""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from twinpool.proto.errors import StartupError
+
+KeyPath = tuple[str, ...]
+_MAX_BYTES = 1 << 20
+_MAX_KEYS = 2000  # aliases can make a small file hold any number
+_MAX_DEPTH = 8
+_MERGE_TAG = "tag:yaml.org,2002:merge"
+
+
+@dataclass
+class Document:
+    keys: dict[str, Any] = field(default_factory=dict)
+    origins: dict[KeyPath, str] = field(default_factory=dict)  # where each key was written
+
+    def set(self, path: KeyPath, value: Any, origin: str) -> None:
+        section = self.keys
+        for key in path[:-1]:
+            if section.get(key) is None:
+                section[key] = {}
+            section = section[key]
+            if not isinstance(section, dict):
+                return  # the file is wrong here, and checking it will say so
+        section[path[-1]] = value
+        self.origins[path] = origin
+
+    def origin(self, path: KeyPath) -> str | None:
+        while path and path not in self.origins:
+            path = path[:-1]
+        return self.origins.get(path)
+
+
+def read_yaml(path: Path) -> Document:
+    document = Document(origins={(): str(path)})
+    root = _compose(path)
+    if not isinstance(root, yaml.MappingNode):
+        raise StartupError(f"{path}: expected keys and their values, such as 'model: NAME'")
+
+    def add(node: yaml.MappingNode, parent: KeyPath) -> None:
+        for key, (line, value) in _entries(node, path).items():
+            here, origin = (*parent, key), f"{path} line {line}"
+            if len(document.origins) > _MAX_KEYS or len(here) > _MAX_DEPTH:
+                raise StartupError(f"{origin}: too many keys, or nested too deeply")
+            document.set(here, _leaf(value), origin)
+            if isinstance(value, yaml.MappingNode):
+                add(value, here)
+
+    add(root, ())
+    return document
+
+
+def _compose(path: Path) -> yaml.Node | None:
+    try:
+        with path.open("rb") as file:
+            data = file.read(_MAX_BYTES + 1)
+        if len(data) > _MAX_BYTES:
+            raise StartupError(f"{path} is larger than {_MAX_BYTES >> 20} MiB, so it is no config")
+        root: yaml.Node | None = yaml.compose(data, yaml.SafeLoader)  # knows BOMs and UTF-16
+    except OSError as error:
+        raise StartupError(f"cannot read {path}: {error.strerror}") from None
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        has_tab = "'\\t'" in str(error.problem)
+        problem = "a tab; YAML takes only spaces there" if has_tab else error.problem
+        raise StartupError(f"{path} line {line}: {problem}") from None
+    except yaml.YAMLError:
+        raise StartupError(f"{path} is not text in UTF-8 or UTF-16") from None
+    except RecursionError:
+        raise StartupError(f"{path} is nested too deeply") from None
+    return root
+
+
+def _entries(node: yaml.MappingNode, path: Path) -> dict[str, tuple[int, yaml.Node]]:
+    """Each key with its line and its value. A key of its own overrides one merged in by `<<`."""
+    seen: dict[str, int] = {}
+    for key, _ in node.value:
+        name, line = _name(key), key.start_mark.line + 1
+        if name in seen and key.tag != _MERGE_TAG:
+            raise StartupError(f"{path} line {line}: {name} is given on line {seen[name]} too")
+        seen[name] = line
+    flat = yaml.MappingNode(node.tag, list(node.value))
+    try:
+        yaml.constructor.SafeConstructor().flatten_mapping(flat)
+    except (yaml.YAMLError, RecursionError):
+        raise StartupError(f"{path} line {seen['<<']}: << needs keys to merge") from None
+    return {_name(key): (key.start_mark.line + 1, value) for key, value in flat.value}
+
+
+def _name(key: yaml.Node) -> str:
+    return key.value.replace("-", "_") if isinstance(key, yaml.ScalarNode) else "?"
+
+
+def _leaf(node: yaml.Node) -> Any:
+    if isinstance(node, yaml.ScalarNode):
+        return None if node.tag == "tag:yaml.org,2002:null" else node.value
+    return {} if isinstance(node, yaml.MappingNode) else []  # no key takes a list
