@@ -85,7 +85,8 @@ def _check_sizes(settings: WorkerSettings) -> None:
         raise StartupError(f"block_size must be a multiple of {PAGE_SIZE}, not {block_size}")
     if shape.head_dim % 2 or shape.head_dim > _MAX_HEAD_DIM:
         raise StartupError(
-            f"head_dim {shape.head_dim} is not supported; it must be even and at most {_MAX_HEAD_DIM}"
+            f"head_dim {shape.head_dim} is not supported; "
+            f"it must be even and at most {_MAX_HEAD_DIM}"
         )
     if shape.num_heads % shape.num_kv_heads:
         raise StartupError(
@@ -96,6 +97,19 @@ def _check_sizes(settings: WorkerSettings) -> None:
 
 def _start_backend(settings: WorkerSettings, on_progress: Callable[[str], None]) -> Backend:
     # Imported late: a GPU worker has no use for Numba, and a CPU one may have no Triton.
-    from twinpool.workers.model.cpu_backend import CpuBackend
+    if settings.engine.device == "cpu":
+        from twinpool.workers.model.cpu_backend import CpuBackend
 
-    return CpuBackend(settings, on_progress)
+        return CpuBackend(settings, on_progress)
+
+    if not torch.cuda.is_available():
+        reason = "none is visible" if torch.version.cuda else "this torch was built without CUDA"
+        raise StartupError(f"device cuda needs a GPU, but {reason}; use device cpu")
+    if torch.cuda.get_device_capability() < (8, 0):
+        raise StartupError(
+            f"{torch.cuda.get_device_name()} is too old: the GPU kernels need compute capability "
+            "8.0 (Ampere) or later; use device cpu"
+        )
+    from twinpool.workers.model.cuda_backend import CudaBackend
+
+    return CudaBackend(settings, on_progress, torch.device("cuda", torch.cuda.current_device()))

@@ -98,7 +98,7 @@ def attend(
     head_dim: int,
     padded_dim: int,
 ) -> None:
-    """A task is a tile of tokens and one KV head. Its rows are `[token, query head of the group]`."""
+    """A task is a tile of tokens and one KV head. Its rows are `[token, head of the group]`."""
     kv_head, tile = task // num_tiles, tiles + task % num_tiles * 4
     first_row, num_tokens, first_position, table = tile[0], tile[1], tile[2], pages + tile[3]
     rows, end = num_tokens * group_size, first_position + num_tokens

@@ -40,7 +40,7 @@ class Kernel:
 
     def __init__(self, function: Callable[..., None]) -> None:
         self._function = function
-        self._compiled: CFunc | None = None
+        self._compiled: Any = None
         self.parameter_types = tuple(
             types.int64 if parameter.annotation is int else parameter.annotation.__metadata__[0]
             for parameter in signature(function).parameters.values()
@@ -50,7 +50,8 @@ class Kernel:
     def address(self) -> int:
         with _compiling:
             if self._compiled is None:
-                compiled = CFunc(self._function, (self.parameter_types, types.void), {}, _OPTIONS)
+                prototype = (self.parameter_types, types.void)
+                compiled: Any = CFunc(self._function, prototype, {}, _OPTIONS)
                 with suppress(RuntimeError):  # no folder is writable: compile at every start
                     compiled._cache = _DiskCache(self._function)
                 compiled.compile()

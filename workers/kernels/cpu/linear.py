@@ -17,7 +17,7 @@ from twinpool.workers.kernels.cpu.vector import LANES, exp, is_null, load, round
 BAND_ROWS = 48
 PAIR_WIDTH = 2 * LANES
 LINEAR_SCRATCH_BYTES = BAND_ROWS * PAIR_WIDTH * 4
-_PREFETCH_AHEAD = 1024  # values
+_PREFETCH_AHEAD = 512  # values
 
 _multiply_bf16 = product(emit_load_bf16, num_panels=2)
 _multiply_fp16 = product(emit_load_fp16, num_panels=2)
@@ -65,13 +65,14 @@ class Packer:
 
 def _in_pairs(rows: Tensor, gated: bool) -> Tensor:
     """`[out, depth]` as `[pair, 2, 16, depth]`."""
-    parts = rows.unflatten(0, (2 if gated else 1, -1))
+    depth = rows.shape[1]
+    parts = rows.view(2 if gated else 1, -1, depth)
     padding = round_up(parts.shape[1], LANES if gated else PAIR_WIDTH) - parts.shape[1]
     if padding:
         parts = torch.nn.functional.pad(parts, (0, 0, 0, padding))
     if gated:
-        return parts.unflatten(1, (-1, LANES)).transpose(0, 1)
-    return parts[0].unflatten(0, (-1, 2, LANES))
+        return parts.view(2, -1, LANES, depth).transpose(0, 1)
+    return parts.view(-1, 2, LANES, depth)
 
 
 @Kernel

@@ -24,7 +24,7 @@ def allocate(
 
 
 class Arena:
-    """Lays arrays end to end on huge pages, so that streaming through them seldom misses the TLB."""
+    """Lays arrays end to end on huge pages, so that a pass through them seldom misses the TLB."""
 
     def __init__(self) -> None:
         self._free: NDArray[np.uint8] = np.empty(0, np.uint8)

@@ -182,8 +182,8 @@ def _low_bits_as_exponent(_: Any, value: Any) -> Definition:
 
 @subroutine
 def exp(x: Vector) -> Vector:
-    """Within 3e-7 of the truth, and exactly 1 at 0. It is 0 below -87 and level above 88."""
-    capped = where_less(splat(88), x, splat(88), x)
+    """Within 3e-7 of the truth, and exactly 1 at 0. It is 0 below -87, and inf above 88.4."""
+    capped = where_less(splat(89), x, splat(89), x)
     # x = n ln 2 + r. Adding this rounds to a whole n, and leaves n + 127 in the low bits.
     rounder = splat(1.5 * 2**23 + 127)
     shifted = fma(capped, splat(1.4426950408889634), rounder)

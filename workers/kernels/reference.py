@@ -1,0 +1,150 @@
+"""Every operation in plain torch: what the fast ones are tested against, and the base of CUDA's."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from twinpool.proto.model_shape import ModelShape
+from twinpool.workers.engine.step import Draw, KvSpan, Sample
+from twinpool.workers.kernels.batch import PAGE_SIZE, Batch, Paging
+from twinpool.workers.kernels.draws import GREEDY_BELOW, MAX_SCORE
+
+
+@dataclass(frozen=True, slots=True)
+class DenseMatrix:
+    weight: Tensor  # [out, in]
+    bias: Tensor | None = None
+    gated: bool = False
+
+
+class SlotCache:
+    """The KV cache as one tensor, `[layer, K or V, slot, head, dim]`."""
+
+    def __init__(
+        self, shape: ModelShape, paging: Paging, dtype: torch.dtype, device: torch.device
+    ) -> None:
+        self.paging = paging
+        size = (shape.num_layers, 2, paging.num_pages * PAGE_SIZE, shape.num_kv_heads)
+        self.kv = torch.empty(*size, shape.head_dim, dtype=dtype, device=device)
+
+    def gather(self, span: KvSpan) -> bytes:
+        kv = self.kv.index_select(2, self._slots(span)).transpose(2, 3)
+        return kv.contiguous().view(torch.uint8).cpu().numpy().tobytes()
+
+    def scatter(self, span: KvSpan, data: bytes) -> None:
+        num_layers, _, _, num_heads, head_dim = self.kv.shape
+        # A copy, as torch takes no buffer that is read-only.
+        flat = torch.frombuffer(bytearray(data), dtype=self.kv.dtype).to(self.kv.device)
+        kv = flat.view(num_layers, 2, num_heads, span.end - span.start, head_dim)
+        self.kv.index_copy_(2, self._slots(span), kv.transpose(2, 3))
+
+    def fill(self, value: float) -> None:
+        self.kv.fill_(value)
+
+    def _slots(self, span: KvSpan) -> Tensor:
+        return torch.from_numpy(self.paging.slots(span)).to(self.kv.device)
+
+
+class TorchOps:
+    """Activations have the dtype of the weights; norms, rotation and softmax work in fp32."""
+
+    def __init__(self, shape: ModelShape, cache: SlotCache, rope: Tensor, batch: Batch) -> None:
+        self._shape = shape
+        self._cache = cache
+        self._batch = batch
+        self._token_ids, positions, self._slots, self._sampled_rows, self._pages = (
+            torch.from_numpy(array).to(cache.kv.device)
+            for array in (
+                batch.token_ids,
+                batch.positions,
+                batch.slots,
+                batch.sampled_rows,
+                batch.pages,
+            )
+        )
+        cos, sin = rope.index_select(0, positions).unsqueeze(1).chunk(2, dim=-1)
+        self._cos, self._sin = torch.cat([cos, cos], dim=-1), torch.cat([-sin, sin], dim=-1)
+
+    def embed(self, table: DenseMatrix) -> Tensor:
+        return table.weight.index_select(0, self._token_ids)
+
+    def rms_norm(self, x: Tensor, weight: Tensor) -> Tensor:
+        return functional.rms_norm(x, weight.shape, weight, self._shape.norm_eps)
+
+    def linear(self, x: Tensor, matrix: DenseMatrix, residual: Tensor | None = None) -> Tensor:
+        out = functional.linear(x, matrix.weight, matrix.bias)
+        if matrix.gated:
+            gate, up = out.chunk(2, dim=-1)
+            out = functional.silu(gate) * up
+        return out if residual is None else out + residual
+
+    def rotate_and_store(self, qkv: Tensor, layer: int) -> Tensor:
+        num_heads, num_kv_heads = self._shape.num_heads, self._shape.num_kv_heads
+        heads = qkv.unflatten(1, (-1, self._shape.head_dim))
+        turning, values = heads.split([num_heads + num_kv_heads, num_kv_heads], dim=1)
+        partners = turning.roll(self._shape.head_dim // 2, dims=-1)
+        rotated = turning * self._cos + partners * self._sin
+        queries, keys = rotated.split([num_heads, num_kv_heads], dim=1)
+        cached = self._cache.kv.select(0, layer)
+        cached.index_copy_(1, self._slots, torch.stack([keys, values]).to(cached.dtype))
+        return queries.flatten(1).to(qkv.dtype, copy=True, memory_format=torch.contiguous_format)
+
+    def attend(self, queries: Tensor, layer: int) -> Tensor:
+        shape = self._shape
+        heads = queries.unflatten(1, (-1, shape.head_dim)).float()
+        outputs = []
+        for row, num_rows, start, table in self._batch.chunks:
+            positions = torch.arange(start + num_rows, device=queries.device)
+            slots = self._pages[table + positions // PAGE_SIZE] * PAGE_SIZE + positions % PAGE_SIZE
+            cached = self._cache.kv[layer][:, slots].float()
+            keys, values = cached.repeat_interleave(shape.num_heads // shape.num_kv_heads, dim=2)
+            scores = torch.einsum("qhd,khd->hqk", heads[row : row + num_rows], keys)
+            scores = scores.masked_fill(positions > positions[start:, None], -math.inf)
+            weights = (scores / math.sqrt(shape.head_dim)).softmax(dim=-1)
+            outputs.append(torch.einsum("hqk,khd->qhd", weights, values))
+        return torch.cat(outputs).flatten(1).to(queries.dtype)
+
+    def keep_sampled(self, x: Tensor) -> Tensor:
+        return x.index_select(0, self._sampled_rows)
+
+
+def sample(logits: Tensor, draw: Draw) -> Sample | None:
+    """The definition of sampling, for one row. None if the logits are not all finite."""
+    if not logits.isfinite().all():
+        return None
+    params = draw.params
+    scores = _scores(logits.double(), draw)[: params.num_token_ids]
+    ranked = scores.argsort(descending=True, stable=True)
+    token_id = int(ranked[0])
+    if params.temperature >= GREEDY_BELOW and scores[token_id] > -math.inf:
+        weights = ((scores - scores[token_id]) / params.temperature).exp()
+        ranked = ranked[weights[ranked] >= params.min_p][: params.top_k or None]
+        reached = weights[ranked].cumsum(dim=0)
+        kept = ranked[: 1 + int((reached < params.top_p * reached[-1]).sum())].sort().values
+        cumulative = weights[kept].cumsum(dim=0)
+        token_id = int(kept[cumulative > draw.uniform * cumulative[-1]][0])
+
+    if params.logprobs is None:
+        return Sample(token_id)
+    logprobs = logits.double().log_softmax(dim=0)[: params.num_token_ids]
+    top = logprobs.argsort(descending=True, stable=True)[: params.logprobs].tolist()
+    return Sample(token_id, float(logprobs[token_id]), tuple((i, float(logprobs[i])) for i in top))
+
+
+def _scores(logits: Tensor, draw: Draw) -> Tensor:
+    params = draw.params
+    scores = logits.clone()
+    for token_id, bias in params.logit_bias.items():
+        scores[token_id] += bias
+    for token_id in {*draw.prompt_ids, *draw.output_ids}:
+        score, penalty = float(scores[token_id]), params.repetition_penalty
+        scores[token_id] = score / penalty if score > 0 else score * penalty
+    scores.clamp_(-MAX_SCORE, MAX_SCORE)
+    for token_id, count in Counter(draw.output_ids).items():
+        scores[token_id] -= params.frequency_penalty * count + params.presence_penalty
+    scores[list(draw.banned_ids)] = -math.inf
+    return scores

@@ -1,0 +1,100 @@
+"""The model on a GPU, with a cache that takes what its largest batch leaves free."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+
+from twinpool.proto.errors import StartupError
+from twinpool.proto.sampling import SamplingParams
+from twinpool.proto.settings import WorkerSettings
+from twinpool.workers.engine.step import Chunk, Draw, Sample
+from twinpool.workers.kernels.batch import Batch, Paging
+from twinpool.workers.kernels.cuda.ops import CudaOps
+from twinpool.workers.kernels.cuda.sampler import sample
+from twinpool.workers.kernels.reference import DenseMatrix, SlotCache
+from twinpool.workers.model import decoder
+from twinpool.workers.model.backend import load_weights
+from twinpool.workers.model.memory import fit_blocks, format_bytes
+from twinpool.workers.model.rope import rope_table
+
+# What a process holds outside torch's allocator: its context and loaded kernels. It is allowed for
+# and not measured, since the device's free memory also moves with every other process on it.
+CONTEXT_BYTES = 768 << 20
+
+_REMEDY = "raise gpu_memory_utilization, or lower max_num_batched_tokens or max_num_seqs"
+
+# It takes every branch of the sampler.
+_COSTLIEST_DRAW = Draw(SamplingParams(top_p=0.5, logprobs=20), uniform=0.5, banned_ids=(0,))
+
+
+class CudaBackend:
+    def __init__(
+        self, settings: WorkerSettings, on_progress: Callable[[str], None], device: torch.device
+    ) -> None:
+        engine = settings.engine
+        self.kv_dtype: str = engine.dtype
+        self.max_tokens = engine.max_num_batched_tokens
+        self._settings = settings
+        self._shape = settings.checkpoint.shape
+        self._device = device
+
+        free, total = torch.cuda.mem_get_info(device)
+        budget = int(total * engine.gpu_memory_utilization * settings.memory_share)
+        needed = self._shape.weight_bytes + CONTEXT_BYTES
+        if needed > budget:
+            raise StartupError(
+                f"not enough GPU memory for {settings.checkpoint.name}: it needs "
+                f"{format_bytes(needed)} before any KV cache, and a worker's share of this GPU's "
+                f"{format_bytes(total)} is {format_bytes(budget)}"
+            )
+        try:
+            self._start(budget, on_progress)
+        except torch.OutOfMemoryError:
+            raise StartupError(
+                f"the GPU ran out of memory: this worker may use {format_bytes(budget)}, and "
+                f"{format_bytes(free)} was free when it started; stop other users of the GPU, or "
+                "lower gpu_memory_utilization, max_num_batched_tokens or max_num_seqs"
+            ) from None
+
+    def compute(self, batch: Batch, draws: Sequence[Draw]) -> list[Sample | None]:
+        logits = decoder.forward(CudaOps(self._shape, self.cache, self._rope, batch), self._weights)
+        return sample(logits, draws).read() if draws else []
+
+    def _start(self, budget: int, on_progress: Callable[[str], None]) -> None:
+        shape, device, engine = self._shape, self._device, self._settings.engine
+        torch.cuda.empty_cache()
+        held_before = torch.cuda.memory_reserved(device)
+
+        on_progress("loading weights")
+        self._weights = load_weights(self._settings, DenseMatrix, device)
+        self._rope = rope_table(shape.rope, shape.head_dim, engine.max_model_len).to(device)
+
+        on_progress("compiling kernels")
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats(device)
+        self._allocate_cache(1)
+        self._warm_up()
+        peak = torch.cuda.max_memory_reserved(device) - held_before + CONTEXT_BYTES
+
+        self._allocate_cache(fit_blocks(self._settings, budget - peak, _REMEDY))
+
+    def _allocate_cache(self, num_blocks: int) -> None:
+        self.paging = Paging(num_blocks, self._settings.engine.block_size)
+        self.cache = SlotCache(
+            self._shape, self.paging, getattr(torch, self.kv_dtype), self._device
+        )
+
+    def _warm_up(self) -> None:
+        """Compile both forms of attention, and reach the most memory that a step can take.
+
+        Attention allocates nothing, so short chunks that share a block cost as much as real ones.
+        """
+        engine = self._settings.engine
+        self.cache.fill(0)
+        chunk = Chunk(0, 0, (0, 0), (0,))
+        decodes = [Chunk(0, 0, (0,), (0,), _COSTLIEST_DRAW)] * min(
+            engine.max_num_seqs, self.max_tokens
+        )
+        largest = decodes + [chunk] * ((self.max_tokens - len(decodes) + 1) // 2)
+        for chunks in (largest, decodes[:1], [chunk]):
+            self.compute(self.paging.batch(chunks), [c.draw for c in chunks if c.draw])
