@@ -1,0 +1,49 @@
+"""Shapes and batches that the tests of the CPU and GPU kernels share."""
+
+from dataclasses import replace
+
+import torch
+
+from twinpool.proto.model_shape import ModelShape
+from twinpool.proto.sampling import SamplingParams
+from twinpool.workers.engine.step import Chunk, Draw
+from twinpool.workers.kernels.batch import Paging
+
+SHAPE = ModelShape(
+    num_layers=2,
+    hidden_size=64,
+    intermediate_size=96,
+    num_heads=4,
+    num_kv_heads=2,
+    head_dim=16,
+    vocab_size=512,
+    max_positions=1024,
+)
+PAGING = Paging(num_blocks=96, block_size=16)
+GREEDY = Draw(SamplingParams(temperature=0), uniform=0)
+
+
+def with_heads(num_heads, num_kv_heads, head_dim):
+    return replace(SHAPE, num_heads=num_heads, num_kv_heads=num_kv_heads, head_dim=head_dim)
+
+
+def randn(*size, seed=0):
+    return torch.randn(*size, generator=torch.Generator().manual_seed(seed))
+
+
+def history_and_step(extents):
+    """Two batches over shuffled blocks: what is cached of each `(cached, new)`, and what is new.
+
+    Each row's token id is its own, counted through both batches.
+    """
+    free = torch.randperm(PAGING.num_blocks, generator=torch.Generator().manual_seed(0)).tolist()
+    history, step, first_id = [], [], 0
+    for seq_id, (num_cached, num_new) in enumerate(extents):
+        length = num_cached + num_new
+        blocks = tuple(free.pop() for _ in range(length // PAGING.block_size + 1))
+        ids = tuple(range(first_id, first_id + length))
+        first_id += length
+        if num_cached:
+            history.append(Chunk(seq_id, 0, ids[:num_cached], blocks))
+        step.append(Chunk(seq_id, num_cached, ids[num_cached:], blocks, GREEDY))
+    return PAGING.batch(history), PAGING.batch(step)

@@ -1,0 +1,140 @@
+"""Each CPU operation against the torch reference. Inputs enter through an embedding table."""
+
+import math
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from tests.workers.kernels.samples import PAGING, SHAPE, history_and_step, randn, with_heads
+from twinpool.workers.engine.step import Chunk
+from twinpool.workers.kernels.cpu.cache import PanelCache
+from twinpool.workers.kernels.cpu.linear import Packer
+from twinpool.workers.kernels.cpu.ops import CpuOps
+from twinpool.workers.kernels.cpu.team import Team
+from twinpool.workers.kernels.reference import DenseMatrix, SlotCache, TorchOps
+from twinpool.workers.model.rope import rope_table
+
+DTYPES = [torch.bfloat16, torch.float16]
+
+
+def on_cpu(model, batches, shape=SHAPE, dtype=torch.bfloat16):
+    """What `model(ops, pack)` gives for the last of the batches."""
+    cache = PanelCache(shape, PAGING)
+    cache.fill(math.nan)
+    ops = CpuOps(shape, cache, rope_table(shape.rope, shape.head_dim, 1024), max_tokens=1024)
+    result = model(ops, Packer(dtype))
+    team = Team(2)
+    for batch in batches:
+        ops.run(team, batch)
+    return torch.from_numpy(result.array[: len(batches[-1].token_ids), : result.width])
+
+
+def on_reference(model, batches, shape=SHAPE, dtype=torch.bfloat16):
+    def pack(weight, bias=None, gated=False):
+        return DenseMatrix(weight.to(dtype).float(), bias, gated)
+
+    cache = SlotCache(shape, PAGING, torch.float16, torch.device("cpu"))
+    rope = rope_table(shape.rope, shape.head_dim, 1024)
+    return [model(TorchOps(shape, cache, rope, batch), pack) for batch in batches][-1]
+
+
+def first_rows(count):
+    return [PAGING.batch([Chunk(0, 0, tuple(range(count)), tuple(range(PAGING.num_blocks)))])]
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_embedding_reads_back_every_packed_weight_exactly(dtype):
+    table = randn(77, 37)
+    rows = on_cpu(lambda ops, pack: ops.embed(pack(table)), first_rows(77), dtype=dtype)
+    assert torch.equal(rows, table.to(dtype).float())
+
+
+@pytest.mark.parametrize("width", [1, 15, 16, 100, 576])
+def test_norm_matches_the_reference(width):
+    def model(ops, pack):
+        x = randn(9, width) * torch.logspace(-5, 3, 9)[:, None]
+        return ops.rms_norm(ops.embed(pack(x)), randn(width, seed=1))
+
+    assert_close(on_cpu(model, first_rows(9)), on_reference(model, first_rows(9)))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("depth", "width"), [(1, 1), (37, 50), (64, 96), (200, 17)])
+@pytest.mark.parametrize("extras", ["", "bias", "residual", "gated", "gated bias residual"])
+def test_linear_matches_the_reference(dtype, depth, width, extras):
+    gated = "gated" in extras
+    weight = randn(width * (1 + gated), depth, seed=1) / math.sqrt(depth)
+    bias = randn(len(weight), seed=2) if "bias" in extras else None
+
+    def model(ops, pack):
+        residual = ops.embed(pack(randn(53, width, seed=3))) if "residual" in extras else None
+        return ops.linear(ops.embed(pack(randn(53, depth))), pack(weight, bias, gated), residual)
+
+    batches = first_rows(53)
+    assert_close(on_cpu(model, batches, dtype=dtype), on_reference(model, batches, dtype=dtype))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_a_rows_product_has_the_same_bits_in_every_size_of_tile(dtype):
+    def model(ops, pack):
+        return ops.linear(ops.embed(pack(randn(100, 300))), pack(randn(70, 300, seed=1)))
+
+    whole = on_cpu(model, first_rows(100), dtype=dtype)
+    for count in [*range(1, 14), 49]:
+        assert torch.equal(on_cpu(model, first_rows(count), dtype=dtype), whole[:count])
+
+
+def test_silu_is_accurate_over_the_whole_range():
+    gates = torch.cat([torch.linspace(-120, 120, 996), torch.tensor([-1e30, -1e4, 1e4, 1e30])])
+
+    def model(ops, pack):
+        matrix = pack(torch.tensor([[1.0], [0.0]]), torch.tensor([0.0, 1.0]), gated=True)
+        return ops.linear(ops.embed(pack(gates[:, None])), matrix)
+
+    actual, expected = on_cpu(model, first_rows(1000)), on_reference(model, first_rows(1000))
+    assert_close(actual, expected, rtol=1e-6, atol=1e-30)
+
+
+def attention(qkv):
+    return lambda ops, pack: ops.attend(ops.rotate_and_store(ops.embed(pack(qkv)), 1), 1)
+
+
+@pytest.mark.parametrize(
+    "heads", [(4, 4, 16), (4, 2, 32), (9, 3, 64), (7, 1, 80), (2, 1, 96), (2, 2, 100), (16, 1, 128)]
+)
+def test_attention_over_a_poisoned_cache_matches_the_reference(heads):
+    shape = with_heads(*heads)
+    model = attention(randn(1024, (heads[0] + 2 * heads[1]) * heads[2]))
+    batches = history_and_step([(0, 1), (0, 37), (15, 1), (16, 1), (530, 1), (243, 29)])
+    actual, expected = on_cpu(model, batches, shape), on_reference(model, batches, shape)
+    assert_close(actual, expected, rtol=0, atol=2e-5)
+
+
+def test_attention_has_the_same_bits_wherever_a_chunk_begins():
+    shape = with_heads(6, 2, 32)
+    model = attention(randn(600, 320))
+    whole = on_cpu(model, first_rows(600), shape)
+    for start, count in [(1, 599), (251, 11), (255, 1), (256, 1), (509, 7), (599, 1)]:
+        part = on_cpu(model, history_and_step([(start, count)]), shape)
+        assert torch.equal(part, whole[start : start + count])
+
+
+def test_a_nan_in_a_token_does_not_reach_the_tokens_before_it():
+    qkv = randn(20, 128)
+    qkv[9] = math.nan
+    out = on_cpu(attention(qkv), first_rows(20))
+    assert out[:9].isfinite().all()
+    assert out[9:].isnan().all()
+
+
+def test_keys_and_values_saturate_rather_than_overflow():
+    out = on_cpu(attention(torch.full((3, 128), -1e6)), first_rows(3))
+    assert_close(out, torch.full((3, 64), -65504.0))
+
+
+def test_only_the_last_row_of_a_chunk_with_a_draw_is_kept():
+    table = randn(64, 40).bfloat16().float()
+    _, batch = history_and_step([(0, 5), (0, 1), (0, 20)])
+    kept = on_cpu(lambda ops, pack: ops.keep_sampled(ops.embed(pack(table))), [batch])
+    assert torch.equal(kept[:3], table[[4, 5, 25]])

@@ -1,0 +1,119 @@
+"""Placement never changes the answer: on a CPU, tokens and logprobs are equal bit for bit."""
+
+import random
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.workers.model.driver import (
+    Stream,
+    generate,
+    generate_alone,
+    poisoned_runner,
+    random_ids,
+    settings_for,
+)
+from twinpool.proto.sampling import SamplingParams
+from twinpool.workers.engine.step import Chunk, Plan, Scatter, StepResult
+from twinpool.workers.model.runner import ModelRunner
+
+PROMPT = random_ids(300)
+PARAMS = SamplingParams(temperature=0.8, top_p=0.95, logprobs=3)
+NUM_SAMPLES = 12
+
+
+@pytest.fixture(scope="module")
+def expected(tiny_folder):
+    return generate_alone(poisoned_runner(tiny_folder), PROMPT, NUM_SAMPLES, PARAMS).samples
+
+
+@pytest.mark.parametrize("chunk_size", [1, 7, 16, 255])
+def test_the_size_of_chunks_changes_no_bit(tiny_folder, expected, chunk_size):
+    runner = poisoned_runner(tiny_folder)
+    assert generate_alone(runner, PROMPT, NUM_SAMPLES, PARAMS, chunk_size).samples == expected
+
+
+@pytest.mark.parametrize(("num_threads", "block_size"), [(1, 16), (2, 48), (3, 128)])
+@pytest.mark.parametrize("chunk_size", [37, 512])
+def test_neighbours_threads_and_blocks_change_no_bit(
+    tiny_folder, expected, num_threads, block_size, chunk_size
+):
+    runner = poisoned_runner(
+        tiny_folder, num_threads=num_threads, block_size=block_size, num_blocks=256
+    )
+    blocks = random.Random(0).sample(range(256), 256)
+    prompts = [random_ids(5, 1), random_ids(400, 2), PROMPT, random_ids(452, 3), PROMPT, [7]]
+    streams = [Stream(n, list(ids), tuple(blocks[n::6]), PARAMS) for n, ids in enumerate(prompts)]
+    generate(runner, streams, NUM_SAMPLES, chunk_size)
+    assert streams[2].samples == streams[4].samples == expected
+
+
+def test_recomputing_a_preempted_sequence_changes_no_bit(tiny_folder, expected):
+    prompt = PROMPT + [sample.token_id for sample in expected[:5]]
+    resumed = generate_alone(poisoned_runner(tiny_folder), prompt, NUM_SAMPLES - 5, PARAMS)
+    assert resumed.samples == expected[5:]
+
+
+def test_kv_moves_into_other_blocks_of_another_size(tiny_folder, expected):
+    sender, receiver = poisoned_runner(tiny_folder), poisoned_runner(tiny_folder, block_size=48)
+    source = Stream(0, list(PROMPT), tuple(range(40, 10, -1)), PARAMS)
+    cuts = [(0, 45), (45, 46), (46, 299)]
+    gathers = tuple(source.span(*cut) for cut in cuts)
+    sent = sender.run(Plan(chunks=(source.next_chunk(299),), gathers=gathers))
+    assert not sent.samples
+
+    moved = Stream(9, list(PROMPT), (3, 90, 1, 17, 4, 0, 66), PARAMS, num_computed=299)
+    scatters = [Scatter(moved.span(*c), data) for c, data in zip(cuts, sent.gathered, strict=True)]
+    assert receiver.run(Plan(scatters=tuple(scatters[:2]))) == StepResult()
+    result = receiver.run(Plan(scatters=(scatters[2],), chunks=(moved.next_chunk(1),)))
+    assert result.samples == {9: expected[:1]}
+
+
+def test_runners_on_several_threads_do_not_disturb_each_other(tiny_folder, expected):
+    def job(chunk_size):
+        runner = poisoned_runner(tiny_folder, num_threads=2)
+        return generate_alone(runner, PROMPT, NUM_SAMPLES, PARAMS, chunk_size).samples
+
+    with ThreadPoolExecutor(3) as threads:
+        assert list(threads.map(job, [1, 2, 3])) == [expected] * 3
+
+
+def test_a_sequence_with_damaged_kv_is_reported_and_harms_no_other(tiny_folder, expected):
+    damaged = Stream(1, list(PROMPT), tuple(range(32)), PARAMS, num_computed=298)
+    healthy = Stream(2, list(PROMPT), tuple(range(32, 64)), PARAMS)
+    plan = Plan(chunks=(damaged.next_chunk(512), healthy.next_chunk(512)))
+    result = poisoned_runner(tiny_folder).run(plan)
+    assert result == StepResult({2: expected[:1]}, not_finite=frozenset({1}))
+
+
+@pytest.mark.parametrize(
+    ("chunk", "complaint"),
+    [
+        (Chunk(0, 0, (512,), (0,)), "vocabulary"),
+        (Chunk(0, 0, (-1,), (0,)), "vocabulary"),
+        (Chunk(0, 0, (), (0,)), "context"),
+        (Chunk(0, 512, (1,), tuple(range(40))), "context"),
+        (Chunk(0, 16, (1,), (0,)), "cannot hold"),
+        (Chunk(0, 0, (1,), (128,)), "outside the cache"),
+    ],
+)
+def test_a_plan_that_would_reach_outside_an_array_is_refused(tiny_folder, chunk, complaint):
+    with pytest.raises(ValueError, match=complaint):
+        poisoned_runner(tiny_folder).run(Plan(chunks=(chunk,)))
+
+
+def test_dummy_weights_need_no_file_and_are_the_same_in_every_worker(tiny_folder, tmp_path):
+    (tmp_path / "config.json").write_bytes((tiny_folder / "config.json").read_bytes())
+    first, second = (
+        generate_alone(poisoned_runner(tmp_path, load_format="dummy", num_threads=n), PROMPT, 8)
+        for n in (1, 2)
+    )
+    assert first.samples == second.samples
+    assert len({sample.logprob for sample in first.samples}) == 8
+
+
+def test_a_runner_reports_its_phases_and_its_cache(tiny_folder):
+    phases = []
+    runner = ModelRunner(settings_for(tiny_folder, num_blocks=None, max_num_seqs=3), phases.append)
+    assert phases == ["loading weights", "compiling kernels"]
+    assert (runner.num_blocks, runner.kv_dtype) == (3 * 512 // 16, "float16")
