@@ -84,11 +84,11 @@ class TorchOps:
 
     def rotate_and_store(self, qkv: Tensor, layer: int) -> Tensor:
         num_heads, num_kv_heads = self._shape.num_heads, self._shape.num_kv_heads
-        heads = qkv.unflatten(1, (-1, self._shape.head_dim))
+        heads = qkv.view(len(qkv), -1, self._shape.head_dim)
         turning, values = heads.split([num_heads + num_kv_heads, num_kv_heads], dim=1)
         partners = turning.roll(self._shape.head_dim // 2, dims=-1)
-        rotated = turning * self._cos + partners * self._sin
-        queries, keys = rotated.split([num_heads, num_kv_heads], dim=1)
+        rotated: Tensor = turning * self._cos + partners * self._sin
+        queries, keys = rotated.tensor_split([num_heads], dim=1)
         cached = self._cache.kv.select(0, layer)
         cached.index_copy_(1, self._slots, torch.stack([keys, values]).to(cached.dtype))
         return queries.flatten(1).to(qkv.dtype, copy=True, memory_format=torch.contiguous_format)

@@ -80,21 +80,17 @@ class CudaBackend:
 
     def _allocate_cache(self, num_blocks: int) -> None:
         self.paging = Paging(num_blocks, self._settings.engine.block_size)
-        self.cache = SlotCache(
-            self._shape, self.paging, getattr(torch, self.kv_dtype), self._device
-        )
+        dtype = getattr(torch, self.kv_dtype)
+        self.cache = SlotCache(self._shape, self.paging, dtype, self._device)
 
     def _warm_up(self) -> None:
         """Compile both forms of attention, and reach the most memory that a step can take.
 
         Attention allocates nothing, so short chunks that share a block cost as much as real ones.
         """
-        engine = self._settings.engine
         self.cache.fill(0)
-        chunk = Chunk(0, 0, (0, 0), (0,))
-        decodes = [Chunk(0, 0, (0,), (0,), _COSTLIEST_DRAW)] * min(
-            engine.max_num_seqs, self.max_tokens
-        )
-        largest = decodes + [chunk] * ((self.max_tokens - len(decodes) + 1) // 2)
-        for chunks in (largest, decodes[:1], [chunk]):
+        decode, prefill = Chunk(0, 0, (0,), (0,), _COSTLIEST_DRAW), Chunk(0, 0, (0, 0), (0,))
+        num_decodes = min(self._settings.engine.max_num_seqs, self.max_tokens)
+        largest = [decode] * num_decodes + [prefill] * ((self.max_tokens - num_decodes + 1) // 2)
+        for chunks in (largest, [decode], [prefill]):
             self.compute(self.paging.batch(chunks), [c.draw for c in chunks if c.draw])

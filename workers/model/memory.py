@@ -12,8 +12,8 @@ from twinpool.proto.settings import WorkerSettings
 _CACHE_SHARE_OF_RAM = 0.25
 _HEADROOM = 0.9  # of the memory that is free, the part that a cache may plan to use
 
-# By the controller's name in /proc/self/cgroup: its folder, and its files for the limit, the use,
-# and the line of memory.stat that counts the file pages which the system can take back.
+# By the controller's name in /proc/self/cgroup: its folder, its files for the limit and the use,
+# and the lines of memory.stat that count the file pages which the system can take back.
 _CGROUP_FILES = {
     "": ("", "memory.max", "memory.current", ("active_file", "inactive_file")),
     "memory": (

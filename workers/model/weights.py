@@ -1,6 +1,7 @@
 """The decoder's weights, fused and packed one matrix at a time as they are read."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Generic, TypeVar
 
 import torch
@@ -63,17 +64,15 @@ class Loader(Generic[Matrix]):
         shape = self.shape
         hidden, inner = shape.hidden_size, shape.intermediate_size
         queries, keys = shape.num_heads * shape.head_dim, shape.num_kv_heads * shape.head_dim
-        attention, mlp = (
-            (f"{prefix}.self_attn", shape.attention_bias),
-            (f"{prefix}.mlp", shape.mlp_bias),
-        )
+        attention = partial(self._fuse, f"{prefix}.self_attn", shape.attention_bias)
+        mlp = partial(self._fuse, f"{prefix}.mlp", shape.mlp_bias)
         return Layer(
             attention_norm=self._norm(f"{prefix}.input_layernorm"),
-            qkv=self._fuse(*attention, {"q_proj": queries, "k_proj": keys, "v_proj": keys}, hidden),
-            attention_out=self._fuse(*attention, {"o_proj": hidden}, queries),
+            qkv=attention({"q_proj": queries, "k_proj": keys, "v_proj": keys}, hidden),
+            attention_out=attention({"o_proj": hidden}, queries),
             mlp_norm=self._norm(f"{prefix}.post_attention_layernorm"),
-            gate_up=self._fuse(*mlp, {"gate_proj": inner, "up_proj": inner}, hidden, gated=True),
-            down=self._fuse(*mlp, {"down_proj": hidden}, inner),
+            gate_up=mlp({"gate_proj": inner, "up_proj": inner}, hidden, gated=True),
+            down=mlp({"down_proj": hidden}, inner),
         )
 
     def _fuse(

@@ -5,6 +5,7 @@ read back from the cache, so a row's bits do not depend on where its chunk began
 """
 
 import math
+from typing import NamedTuple
 
 from twinpool.workers.kernels.batch import PAGE_SIZE
 from twinpool.workers.kernels.cpu.halves import emit_load_fp16, to_fp16
@@ -16,7 +17,6 @@ from twinpool.workers.kernels.cpu.vector import (
     first_lanes,
     largest,
     load,
-    round_up,
     splat,
     store,
     sum_lanes,
@@ -25,7 +25,7 @@ from twinpool.workers.kernels.cpu.vector import (
 TILE_TOKENS = TILE_ROWS  # so that a full tile is whole product tiles, for any size of group
 _SPAN = 256
 _SCORES_STRIDE = _SPAN + LANES  # not a power of two, which would crowd rows into one cache set
-_PAGES_AHEAD = 2  # how far to prefetch
+_PREFETCH_AHEAD = 2 * PAGE_SIZE  # positions
 
 _multiply = product(emit_load_fp16)
 _multiply_add = product(emit_load_fp16, accumulate=True)
@@ -63,9 +63,8 @@ def rotate_and_store(
         start = (head * num_pages + page) * PAGE_SIZE * padded_dim
         for dim in range(head_dim):
             keys[start + dim * PAGE_SIZE + offset] = to_fp16(rotated[dim])
-            values[start + (dim // LANES * PAGE_SIZE + offset) * LANES + dim % LANES] = to_fp16(
-                value[dim]
-            )
+            panel, lane = dim // LANES, dim % LANES
+            values[start + (panel * PAGE_SIZE + offset) * LANES + lane] = to_fp16(value[dim])
 
 
 @subroutine
@@ -75,10 +74,6 @@ def _rotate(out: F32, x: F32, angles: F32, half: int) -> None:
         first, second = x[at], x[half + at]
         out[at] = first * cos - second * sin
         out[half + at] = second * cos + first * sin
-
-
-def attend_scratch_bytes(group_size: int, head_dim: int) -> int:
-    return 4 * TILE_TOKENS * group_size * (2 * round_up(head_dim) + _SCORES_STRIDE + LANES + 1)
 
 
 @Kernel
@@ -98,93 +93,132 @@ def attend(
     head_dim: int,
     padded_dim: int,
 ) -> None:
-    """A task is a tile of tokens and one KV head. Its rows are `[token, head of the group]`."""
-    kv_head, tile = task // num_tiles, tiles + task % num_tiles * 4
-    first_row, num_tokens, first_position, table = tile[0], tile[1], tile[2], pages + tile[3]
-    rows, end = num_tokens * group_size, first_position + num_tokens
-    page_size, last_page = PAGE_SIZE * padded_dim, (end - 1) // PAGE_SIZE
-    keys, values = keys + kv_head * num_pages * page_size, values + kv_head * num_pages * page_size
+    """A task is one tile of `Batch.tiles` and one KV head."""
+    kv_head, entry = task // num_tiles, tiles + task % num_tiles * 4
+    first_row, num_tokens, first_position, table = entry[0], entry[1], entry[2], pages + entry[3]
+    tile = _lay_out(scratch, num_tokens, first_position, table, group_size, head_dim, padded_dim)
     origin = first_row * stride + kv_head * group_size * head_dim
+    head_start = kv_head * num_pages * PAGE_SIZE * padded_dim
 
-    scaled = scratch  # [row, padded_dim]
-    sums = scaled + rows * padded_dim  # [row, padded_dim]
-    scores = sums + rows * padded_dim  # [row, _SCORES_STRIDE]
-    totals = scores + rows * _SCORES_STRIDE  # [row, LANES]
-    peaks = totals + rows * LANES  # [row]
     scale = splat(1 / math.sqrt(head_dim))
-    for row in range(rows):
+    for row in range(tile.rows):
         query = queries + origin + row // group_size * stride + row % group_size * head_dim
         for at in range(0, padded_dim, LANES):
-            store(scaled + row * padded_dim + at, load(query + at) * scale)
-            store(sums + row * padded_dim + at, splat(0))
-        store(totals + row * LANES, splat(0))
-        peaks[row] = -math.inf
+            store(tile.queries + row * padded_dim + at, load(query + at) * scale)
+            store(tile.sums + row * padded_dim + at, splat(0))
+        store(tile.totals + row * LANES, splat(0))
+        tile.peaks[row] = -math.inf
 
-    for start in range(0, end, _SPAN):
-        stop = min(start + _SPAN, end)
-        for position in range(start, stop, PAGE_SIZE):
-            index = position // PAGE_SIZE
-            page = keys + table[index] * page_size
-            upcoming = keys + table[min(index + _PAGES_AHEAD, last_page)] * page_size
-            target = scores + (position - start)
-            _multiply(
-                target, _SCORES_STRIDE, scaled, padded_dim, rows, page, LANES, head_dim, upcoming
-            )
+    for start in range(0, tile.end, _SPAN):
+        stop = min(start + _SPAN, tile.end)
+        _score(tile, keys + head_start, start, stop)
+        _weigh(tile, start, stop)
+        _mix(tile, values + head_start, start, stop)
 
-        for row in range(rows):
-            visible = min(stop, first_position + row // group_size + 1) - start
-            if visible > 0:
-                own = scores + row * _SCORES_STRIDE
-                _soften(
-                    own,
-                    visible,
-                    peaks + row,
-                    totals + row * LANES,
-                    sums + row * padded_dim,
-                    padded_dim,
-                )
-
-        position = start
-        while position < stop:
-            # A row never touches a value that it may not see: a weight of 0 would not hide a NaN.
-            row = max(0, position - first_position) * group_size
-            count = max(1, min(PAGE_SIZE, first_position + 1 - position))
-            index, offset = divmod(position, PAGE_SIZE)
-            page = values + table[index] * page_size + offset * LANES
-            upcoming = values + table[min(index + _PAGES_AHEAD, last_page)] * page_size
-            weights = scores + row * _SCORES_STRIDE + (position - start)
-            for at in range(0, padded_dim, LANES):
-                _multiply_add(
-                    sums + row * padded_dim + at,
-                    padded_dim,
-                    weights,
-                    _SCORES_STRIDE,
-                    rows - row,
-                    page + at * PAGE_SIZE,
-                    LANES,
-                    count,
-                    upcoming + at * PAGE_SIZE,
-                )
-            position += count
-
-    for row in range(rows):
+    for row in range(tile.rows):
         target = out + origin + row // group_size * stride + row % group_size * head_dim
-        total = sum_lanes(load(totals + row * LANES))
+        total = sum_lanes(load(tile.totals + row * LANES))
         for dim in range(head_dim):
-            target[dim] = sums[row * padded_dim + dim] / total
+            target[dim] = tile.sums[row * padded_dim + dim] / total
+
+
+class _Tile(NamedTuple):
+    """A task's sizes and scratch memory. Its rows are `[token, query head of the group]`."""
+
+    rows: int
+    first_position: int
+    end: int
+    table: I64  # of pages
+    group_size: int
+    head_dim: int
+    padded_dim: int
+    queries: F32  # [row, padded_dim], scaled
+    sums: F32  # [row, padded_dim]: values by their weights
+    scores: F32  # [row, _SCORES_STRIDE]: of one span, and then its weights
+    totals: F32  # [row, LANES]: of the weights
+    peaks: F32  # [row]: the highest score so far, which has a weight of 1
+
+
+def attend_scratch_bytes(group_size: int, padded_dim: int) -> int:
+    return 4 * TILE_TOKENS * group_size * (2 * padded_dim + _SCORES_STRIDE + LANES + 1)
 
 
 @subroutine
-def _soften(scores: F32, count: int, peak: F32, total: F32, sums: F32, padded_dim: int) -> None:
-    """Turn one row's scores for a span into weights, and bring its running sums to their scale."""
-    highest = max(peak[0], largest(scores, count))
-    decay = exp(splat(peak[0] - highest))
-    peak[0] = highest
-    for at in range(0, padded_dim, LANES):
-        store(sums + at, load(sums + at) * decay)
-    running = load(total) * decay
-    for at in range(0, count, LANES):
-        weights = first_lanes(count - at, exp(load(scores + at) - splat(highest)), splat(0))
-        store(scores + at, weights)
-        running += weights
-    store(total, running)
+def _lay_out(
+    scratch: F32,
+    num_tokens: int,
+    first: int,
+    table: I64,
+    group_size: int,
+    head_dim: int,
+    padded_dim: int,
+) -> _Tile:
+    rows = num_tokens * group_size
+    sums = scratch + rows * padded_dim
+    scores = sums + rows * padded_dim
+    totals = scores + rows * _SCORES_STRIDE
+    sizes = (rows, first, first + num_tokens, table, group_size, head_dim, padded_dim)
+    return _Tile(*sizes, scratch, sums, scores, totals, totals + rows * LANES)
+
+
+@subroutine
+def _page(tile: _Tile, cache: Bits16, position: int) -> Bits16:
+    """The page that holds `position`, or the tile's last."""
+    return (
+        cache + tile.table[min(position, tile.end - 1) // PAGE_SIZE] * PAGE_SIZE * tile.padded_dim
+    )
+
+
+@subroutine
+def _score(tile: _Tile, keys: Bits16, start: int, stop: int) -> None:
+    """Takes whole pages. The scores of slots that a row may not see are dropped later."""
+    queries, stride, depth = tile.queries, tile.padded_dim, tile.head_dim
+    for position in range(start, stop, PAGE_SIZE):
+        page, upcoming = _page(tile, keys, position), _page(tile, keys, position + _PREFETCH_AHEAD)
+        scores = tile.scores + (position - start)
+        _multiply(scores, _SCORES_STRIDE, queries, stride, tile.rows, page, depth, upcoming)
+
+
+@subroutine
+def _weigh(tile: _Tile, start: int, stop: int) -> None:
+    """Turn a span's scores into weights, and bring the running sums to the same scale."""
+    for row in range(max(0, start - tile.first_position) * tile.group_size, tile.rows):
+        visible = min(stop, tile.first_position + row // tile.group_size + 1) - start
+        scores, sums = tile.scores + row * _SCORES_STRIDE, tile.sums + row * tile.padded_dim
+        peak = max(tile.peaks[row], largest(scores, visible))
+        decay = exp(splat(tile.peaks[row] - peak))
+        tile.peaks[row] = peak
+        for at in range(0, tile.padded_dim, LANES):
+            store(sums + at, load(sums + at) * decay)
+        total = load(tile.totals + row * LANES) * decay
+        for at in range(0, visible, LANES):
+            weights = exp(load(scores + at) - splat(peak))
+            if visible - at < LANES:
+                weights = first_lanes(visible - at, weights, splat(0))
+            store(scores + at, weights)
+            total += weights
+        store(tile.totals + row * LANES, total)
+
+
+@subroutine
+def _mix(tile: _Tile, values: Bits16, start: int, stop: int) -> None:
+    """Add a span's values by their weights: whole pages while all rows see them, then singly.
+
+    A row never touches a value that it may not see, as a weight of 0 would not hide a NaN.
+    """
+    stride = tile.padded_dim
+    position = start
+    while position < stop:
+        first_row = max(0, position - tile.first_position) * tile.group_size
+        rows, count = (
+            tile.rows - first_row,
+            max(1, min(PAGE_SIZE, tile.first_position + 1 - position)),
+        )
+        weights = tile.scores + first_row * _SCORES_STRIDE + (position - start)
+        page = _page(tile, values, position) + position % PAGE_SIZE * LANES
+        ahead = _page(tile, values, position + _PREFETCH_AHEAD)
+        for dim in range(0, stride, LANES):
+            sums = tile.sums + first_row * stride + dim
+            panel, upcoming = page + dim * PAGE_SIZE, ahead + dim * PAGE_SIZE
+            _multiply_add(sums, stride, weights, _SCORES_STRIDE, rows, panel, count, upcoming)
+        position += count

@@ -8,10 +8,19 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from twinpool.workers.kernels.cpu.halves import emit_load_bf16, emit_load_fp16, from_bf16, from_fp16
-from twinpool.workers.kernels.cpu.jit import F32, I64, Bits16, Kernel
+from twinpool.workers.kernels.cpu.jit import F32, I64, Bits16, Kernel, subroutine
 from twinpool.workers.kernels.cpu.pages import Arena
 from twinpool.workers.kernels.cpu.product import product
-from twinpool.workers.kernels.cpu.vector import LANES, exp, is_null, load, round_up, splat, store
+from twinpool.workers.kernels.cpu.vector import (
+    LANES,
+    Vector,
+    exp,
+    is_null,
+    load,
+    round_up,
+    splat,
+    store,
+)
 
 # A task multiplies a band of rows, which stays in the L2 cache, into a pair of panels.
 BAND_ROWS = 48
@@ -28,7 +37,7 @@ class PackedMatrix:
     """Padded with zeros to whole pairs. If gated, a pair is 16 gates and their 16 partners."""
 
     panels: NDArray[np.uint16]  # [pair, 2, depth, 16]
-    bias: NDArray[np.float32] | None  # [pair, 2, 16]
+    bias: NDArray[np.float32] | None  # [pair * 32]
     width: int
     depth: int
     is_bf16: bool
@@ -51,11 +60,11 @@ class Packer:
             target[..., 0::2], target[..., 1::2] = source.chunk(2, dim=-1)
         else:
             target.copy_(source)
+        if bias is not None:
+            bias = _in_pairs(bias.to(torch.float32, copy=True).unsqueeze(1), gated).flatten()
         return PackedMatrix(
             panels,
-            None
-            if bias is None
-            else _in_pairs(bias.float()[:, None], gated).flatten().numpy().copy(),
+            bias=None if bias is None else bias.numpy(),
             width=len(weight) // 2 if gated else len(weight),
             depth=weight.shape[1],
             is_bf16=is_bf16,
@@ -98,9 +107,9 @@ def linear(
     weights = panels + pair * PAIR_WIDTH * depth
     upcoming = weights + _PREFETCH_AHEAD
     if is_bf16:
-        _multiply_bf16(sums, PAIR_WIDTH, band, x_stride, rows, weights, LANES, depth, upcoming)
+        _multiply_bf16(sums, PAIR_WIDTH, band, x_stride, rows, weights, depth, upcoming)
     else:
-        _multiply_fp16(sums, PAIR_WIDTH, band, x_stride, rows, weights, LANES, depth, upcoming)
+        _multiply_fp16(sums, PAIR_WIDTH, band, x_stride, rows, weights, depth, upcoming)
 
     for row in range(rows):
         left, right = load(sums + row * PAIR_WIDTH), load(sums + row * PAIR_WIDTH + LANES)
@@ -111,11 +120,13 @@ def linear(
         if gated:
             left = left / (splat(1) + exp(splat(0) - left)) * right
         else:
-            store(
-                out + at + LANES,
-                right if is_null(residual) else right + load(residual + at + LANES),
-            )
-        store(out + at, left if is_null(residual) else left + load(residual + at))
+            _store_sum(out, residual, at + LANES, right)
+        _store_sum(out, residual, at, left)
+
+
+@subroutine
+def _store_sum(out: F32, residual: F32, at: int, value: Vector) -> None:
+    store(out + at, value if is_null(residual) else value + load(residual + at))
 
 
 @Kernel

@@ -117,7 +117,7 @@ class CpuOps:
             *(out.array, queries.array, queries.stride, _TILES, _NUM_TILES, _PAGES),
             *(cache.keys[layer], cache.values[layer], cache.paging.num_pages),
             *(group_size, shape.head_dim, cache.padded_dim),
-            scratch_bytes=attention.attend_scratch_bytes(group_size, shape.head_dim),
+            scratch_bytes=attention.attend_scratch_bytes(group_size, cache.padded_dim),
         )
         return out
 

@@ -42,7 +42,6 @@ class _Operands(NamedTuple):
     x_stride: Any
     num_rows: Any
     panels: Any
-    panel_stride: Any  # from one step of depth to the next
     depth: Any
     upcoming: Any  # laid out like `panels`, and fetched from memory meanwhile
 
@@ -88,9 +87,9 @@ class _Product:
         for key, out in outs.items():
             builder.store(emit_load(builder, out) if self.accumulate else FLOATS(None), sums[key])
 
-        panel_size = builder.mul(tile.depth, tile.panel_stride)
+        panel_size = builder.mul(tile.depth, _INT64(LANES))
         with cgutils.for_range(builder, tile.depth) as loop:
-            offset = builder.mul(loop.index, tile.panel_stride)
+            offset = builder.mul(loop.index, _INT64(LANES))
             weights = {}
             for panel in panels:
                 _emit_prefetch(builder, at(tile.upcoming, panel, panel_size, offset))
@@ -120,7 +119,7 @@ def product(
 ) -> Any:
     """An intrinsic for `out = x @ panels`, or `out += ...`, whose arguments are `_Operands`."""
     floats, halves, size = types.CPointer(types.float32), types.CPointer(types.uint16), types.int64
-    signature = types.void(floats, size, floats, size, size, halves, size, size, halves)
+    signature = types.void(floats, size, floats, size, size, halves, size, halves)
 
     def multiply(
         _: Any,
@@ -130,7 +129,6 @@ def product(
         x_stride: Any,
         num_rows: Any,
         panels: Any,
-        panel_stride: Any,
         depth: Any,
         upcoming: Any,
     ) -> Definition:

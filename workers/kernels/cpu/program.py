@@ -16,7 +16,7 @@ from twinpool.workers.kernels.cpu import team
 from twinpool.workers.kernels.cpu.jit import Kernel
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class Input:
     """Stands for a number or an array that is given anew for each run."""
 

@@ -35,7 +35,8 @@ Rules = Annotated[Any, types.CPointer(from_dtype(RULE))]
 Edits = Annotated[Any, types.CPointer(from_dtype(EDIT))]
 
 _NOT_FINITE = -1  # in place of a token id
-_INPUTS = tuple(map(Input, ("num_rows", "rules", "edits", "chosen", "chosen_stride", "log_totals")))
+_NUM_ROWS, _RULES, _EDITS = map(Input, ("num_rows", "rules", "edits"))
+_CHOSEN, _CHOSEN_STRIDE, _LOG_TOTALS = map(Input, ("chosen", "chosen_stride", "log_totals"))
 
 
 class CpuSampler:
@@ -46,9 +47,10 @@ class CpuSampler:
         self._program = Program()
         self._program.launch(
             _sample,
-            Grid(_INPUTS[0]),
-            *(logits, logits.shape[1], vocab_size, *_INPUTS[1:]),
-            scratch_bytes=(4 + 4 + 8 + 8) * round_up(vocab_size),
+            Grid(_NUM_ROWS),
+            *(logits, logits.shape[1], vocab_size, _RULES, _EDITS),
+            *(_CHOSEN, _CHOSEN_STRIDE, _LOG_TOTALS),
+            scratch_bytes=(4 + 4 + 8 + 8) * round_up(vocab_size),  # scores, weights, ids, spare
         )
 
     def sample(self, team: Team, draws: Sequence[Draw]) -> list[Sample | None]:
@@ -57,29 +59,27 @@ class CpuSampler:
         nums_top = flat.rules["num_top"].tolist()
         chosen = np.empty((len(draws), 1 + max(0, *nums_top)), np.int64)
         log_totals = np.empty(len(draws), np.float32)
-        values: list[Value] = [
-            len(draws),
-            flat.rules,
-            flat.edits,
-            chosen,
-            chosen.shape[1],
-            log_totals,
-        ]
-        self._program.run(team, dict(zip(_INPUTS, values, strict=True)))
+        inputs: dict[Input, Value] = {
+            _NUM_ROWS: len(draws),
+            _RULES: flat.rules,
+            _EDITS: flat.edits,
+            _CHOSEN: chosen,
+            _CHOSEN_STRIDE: chosen.shape[1],
+            _LOG_TOTALS: log_totals,
+        }
+        self._program.run(team, inputs)
 
         samples: list[Sample | None] = []
-        for row, (token_id, num_top) in enumerate(
-            zip(chosen[:, 0].tolist(), nums_top, strict=True)
-        ):
-            if token_id == _NOT_FINITE:
+        for row, (num_top, ids) in enumerate(zip(nums_top, chosen.tolist(), strict=True)):
+            if ids[0] == _NOT_FINITE:
                 samples.append(None)
             elif num_top < 0:
-                samples.append(Sample(token_id))
+                samples.append(Sample(ids[0]))
             else:
-                ids = chosen[row, : 1 + num_top]
-                logprob, *others = (self._logits[row, ids] - log_totals[row]).tolist()
-                top = sorted(zip(ids[1:].tolist(), others, strict=True), key=lambda pair: -pair[1])
-                samples.append(Sample(token_id, logprob, tuple(top)))
+                del ids[1 + num_top :]
+                logprobs = (self._logits[row, ids] - log_totals[row]).tolist()
+                own, *top = zip(ids, logprobs, strict=True)
+                samples.append(Sample(*own, tuple(sorted(top, key=lambda pair: -pair[1]))))
         return samples
 
 

@@ -30,7 +30,7 @@ _CLAIMED, _DONE, LAUNCH_WORDS = 24, 32, 40
 
 # A waiting thread spins for microseconds, then offers its core to others, and then leaves it idle,
 # which lets the system move the awaited thread there.
-_SPINS, _YIELDS, _NAP_US = 256, 256, 50
+_SPINS, _YIELDS, _NAP_US = 1000, 16, 20
 
 _sched_yield = types.ExternalFunction("sched_yield", types.int32())
 _usleep = types.ExternalFunction("usleep", types.int32(types.uint32))
