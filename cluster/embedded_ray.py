@@ -20,44 +20,50 @@ os.environ.update(
 
 import ray
 
+from twinpool.cluster.reaper import reaper
+
 _OBJECT_STORE_BYTES = 80 << 20  # about Ray's minimum: no token and no KV goes through it
 
 
 @contextmanager
 def embedded_ray(num_cpus: int, num_gpus: int) -> Iterator[None]:
     """Use it on the main thread: Ray's processes die with the thread that started them."""
-    try:
-        with _private_home():
-            ray.init(
-                address="local",  # never a cluster that happens to be running here
-                num_cpus=num_cpus,
-                num_gpus=num_gpus,
-                object_store_memory=_OBJECT_STORE_BYTES,
-                include_dashboard=False,
-                logging_level=logging.ERROR,
-            )
-        yield
-    finally:
-        ray.shutdown()
+    # Packages that were installed with `pip install --user` must not move with the home.
+    home = {"HOME": str(_private_home()), "PYTHONUSERBASE": site.getuserbase()}
+    with reaper() as mark:
+        try:
+            with _environment(home | mark):
+                ray.init(
+                    address="local",  # never a cluster that happens to be running here
+                    num_cpus=num_cpus,
+                    num_gpus=num_gpus,
+                    object_store_memory=_OBJECT_STORE_BYTES,
+                    include_dashboard=False,
+                    logging_level=logging.ERROR,
+                )
+            yield
+        finally:
+            ray.shutdown()
 
 
 @contextmanager
-def _private_home() -> Iterator[None]:
-    """Give Ray's processes a home that holds an empty `ray_bootstrap_config.yaml`.
+def _environment(variables: dict[str, str]) -> Iterator[None]:
+    before = {name: os.environ[name] for name in variables if name in os.environ}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name in variables:
+            del os.environ[name]
+        os.environ.update(before)
+
+
+def _private_home() -> Path:
+    """A home for Ray's processes, which holds an empty `ray_bootstrap_config.yaml`.
 
     Without that file, Ray asks the clouds' metadata addresses where it is, even with usage
     statistics off. The folder is never removed, since a process may look in it late.
     """
-    os.environ.setdefault("PYTHONUSERBASE", site.getuserbase())  # or it would move with the home
-    user_home = str(Path.home())
-    os.environ["HOME"] = str(_make_home())
-    try:
-        yield
-    finally:
-        os.environ["HOME"] = user_home
-
-
-def _make_home() -> Path:
     home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "twinpool/ray-home"
     with suppress(OSError):
         home.mkdir(mode=0o700, parents=True, exist_ok=True)
