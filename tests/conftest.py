@@ -1,8 +1,12 @@
 import os
 
+import hypothesis
 import pytest
 
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
 
 
 def pytest_runtest_setup(item):
@@ -11,3 +15,31 @@ def pytest_runtest_setup(item):
 
         if not torch.cuda.is_available():
             pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session")
+def tiny_checkpoint(tmp_path_factory):
+    """A tiny random Llama with a tokenizer, in a folder."""
+    from tests.rigs.tiny_tokenizer import BOS, EOS, save_tiny_tokenizer
+    from tests.tiny_models import save_tiny_llama
+    from twinpool.cluster.hub import find_checkpoint
+
+    folder = save_tiny_llama(tmp_path_factory.mktemp("tiny"), bos_token_id=BOS, eos_token_id=EOS)
+    save_tiny_tokenizer(folder)
+    return find_checkpoint(str(folder), None, None)
+
+
+@pytest.fixture
+def new_cluster(tiny_checkpoint):
+    """Makes routers that have no workers yet, and closes them after the test."""
+    from tests.rigs.local_cluster import LocalCluster
+
+    clusters = []
+
+    def make(**router):
+        clusters.append(LocalCluster(tiny_checkpoint, **router))
+        return clusters[-1]
+
+    yield make
+    for cluster in clusters:
+        cluster.close()

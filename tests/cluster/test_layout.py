@@ -1,0 +1,87 @@
+from dataclasses import replace
+
+import pytest
+
+from tests.rigs.fake_model import CHECKPOINT, SHAPE
+from twinpool.cluster.config import Config
+from twinpool.cluster.hardware import Hardware
+from twinpool.cluster.layout import lay_out
+from twinpool.proto.errors import StartupError
+
+ONE_EACH = {"prefill": {"replicas": 1}, "decode": {"replicas": 1}}
+HALF_EACH = {"prefill": {"gpus": 0.5}, "decode": {"gpus": 0.5}}
+
+
+def layout(cores=8, gpus=0, checkpoint=CHECKPOINT, **keys):
+    return lay_out(Config(model="m", **keys), checkpoint, Hardware(cores, gpus))
+
+
+@pytest.mark.parametrize(
+    ("gpus", "pools", "expected"),
+    [
+        (0, {}, {"prefill": (1, 0), "decode": (1, 0)}),
+        (0, {"prefill": {"replicas": 0}}, {"decode": (1, 0)}),
+        (1, {}, {"decode": (1, 1)}),
+        (1, ONE_EACH, {"prefill": (1, 0.5), "decode": (1, 0.5)}),
+        (1, HALF_EACH, {"prefill": (1, 0.5), "decode": (1, 0.5)}),
+        (2, {}, {"prefill": (1, 1), "decode": (1, 1)}),
+        (2, {**ONE_EACH, "decode": {"replicas": 2}}, {"prefill": (1, 0.5), "decode": (2, 0.5)}),
+        (8, {}, {"prefill": (2, 1), "decode": (6, 1)}),
+        (8, ONE_EACH, {"prefill": (1, 1), "decode": (1, 1)}),
+        (8, {"decode": {"replicas": 3}}, {"prefill": (5, 1), "decode": (3, 1)}),
+        (8, {"prefill": {"replicas": 0}}, {"decode": (8, 1)}),
+    ],
+)
+def test_pools_fit_the_hardware(gpus, pools, expected):
+    laid = layout(gpus=gpus, pools=pools).pools
+    assert {name: (pool.replicas, pool.gpus) for name, pool in laid.items()} == expected
+    assert laid["decode"].worker.engine.device == ("cuda" if gpus else "cpu")
+
+
+def test_one_gpu_is_colocated_with_a_note_or_shared_in_proportion():
+    assert "no GPU to spare" in layout(gpus=1).notes[0]
+    shared = layout(gpus=1, pools=ONE_EACH)
+    assert (shared.notes, shared.pools["decode"].worker.memory_share) == ([], 0.5)
+
+
+@pytest.mark.parametrize(("cores", "decode", "threads"), [(8, 1, 4), (8, 2, 2), (2, 5, 1)])
+def test_cpu_workers_share_out_the_cores(cores, decode, threads):
+    pools = layout(cores, pools={"decode": {"replicas": decode}}).pools
+    assert {pool.worker.num_threads for pool in pools.values()} == {threads}
+    assert sum(pool.replicas * pool.cpus for pool in pools.values()) <= cores
+
+
+def test_a_pool_overrides_only_the_engine_keys_that_it_names():
+    engine = {"max_num_seqs": 8, "block_size": 32}
+    pools = layout(engine=engine, pools={"prefill": {"engine": {"max_num_seqs": 256}}}).pools
+    engines = [pool.worker.engine for pool in pools.values()]
+    assert [(each.max_num_seqs, each.block_size) for each in engines] == [(256, 32), (8, 32)]
+
+
+@pytest.mark.parametrize(("saved", "held"), [("float16", "float16"), ("float32", "bfloat16")])
+def test_weights_are_held_in_the_checkpoints_own_16_bits(saved, held):
+    checkpoint = replace(CHECKPOINT, shape=replace(SHAPE, checkpoint_dtype=saved))
+    assert layout(checkpoint=checkpoint).pools["decode"].worker.engine.dtype == held
+
+
+def test_with_chunking_off_the_default_budget_holds_any_prompt():
+    engine = layout(engine={"enable_chunked_prefill": False}).pools["decode"].worker.engine
+    assert engine.max_num_batched_tokens == engine.max_model_len == 4096
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (
+            {"engine": {"enable_chunked_prefill": False, "max_num_batched_tokens": 512}},
+            r"chunked prefill off.*max_num_batched_tokens \(512\) is below max_model_len \(4096\)",
+        ),
+        ({"engine": {"max_model_len": 5000}}, "is 5000, but the model has 4096"),
+        ({"engine": {"device": "cuda"}}, "finds no GPU"),
+        ({"pools": {"decode": {"gpus": 1}}}, "pools.decode.gpus is set"),
+        ({"gpus": 2, "pools": {"decode": {"replicas": 3, "gpus": 1}}}, "need 3 GPUs.*there are 2"),
+    ],
+)
+def test_what_cannot_work_is_refused(arguments, message):
+    with pytest.raises(StartupError, match=message):
+        layout(**arguments)

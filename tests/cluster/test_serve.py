@@ -1,0 +1,158 @@
+"""The whole product, on real Ray."""
+
+import ipaddress
+import json
+import os
+import shutil
+import signal
+import socket
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from tests.rigs.client import wait_for
+from tests.rigs.served import Served, twinpool
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SPLIT = ("--prefill", 1, "--decode", 1, "--disaggregation", "always")
+QUESTIONS = [
+    "What is the capital of France?",
+    "Write a Python function that reverses a string.",
+    "Summarise this: " + "The tide came in over the flats and the birds moved inland. " * 30,
+]
+
+
+@pytest.fixture(scope="module")
+def trap():
+    """A proxy that nothing should call, since nothing should call out at all."""
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        listener.setblocking(False)
+        yield listener
+
+
+@pytest.fixture(scope="module")
+def smol(tmp_path_factory):
+    with Served(tmp_path_factory.mktemp("smol"), SMOL, *SPLIT) as served:
+        yield served.client()
+
+
+def test_the_split_cluster_picks_the_greedy_tokens_of_transformers(smol):
+    model = AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)
+    tokenizer = AutoTokenizer.from_pretrained(SMOL)
+    num_prompt_tokens = 0
+    for question in QUESTIONS:
+        messages = [{"role": "user", "content": question}]
+        chunks = smol.openai.chat.completions.create(
+            model=SMOL,
+            messages=messages,
+            temperature=0,
+            max_tokens=48,
+            stream=True,
+            extra_body={"return_token_ids": True, "cache_salt": question[:9]},
+        )
+        choices = [chunk.choices[0] for chunk in chunks]
+        output = [each for choice in choices for each in choice.token_ids]
+        text = "".join(choice.delta.content for choice in choices)
+        assert text == tokenizer.decode(output, skip_special_tokens=True)
+
+        prompt = tokenizer.apply_chat_template(
+            messages, add_generation_prompt=True, return_dict=False
+        )
+        num_prompt_tokens += len(prompt)
+        with torch.inference_mode():
+            logits = model(torch.tensor([prompt + output])).logits[0, len(prompt) - 1 : -1]
+        assert len(output) > 5
+        assert (logits.max(-1).values - logits[range(len(output)), output]).max() < 0.1
+
+    computed = "twinpool_prompt_tokens_computed_total"
+    assert smol.metric(computed, pool="prefill") == num_prompt_tokens
+    assert smol.metric(computed, pool="decode") == 0
+    assert (
+        smol.metric("twinpool_kv_transfer_bytes_total") == num_prompt_tokens * 30 * 2 * 3 * 64 * 2
+    )
+
+
+def test_status_shows_the_workers(smol):
+    wait_for(smol.is_clean)
+    assert json.loads(twinpool("status", "--url", smol.url, "--json").stdout) == smol.status()
+    rows = [line.split() for line in twinpool("status", "--url", smol.url).stdout.splitlines()]
+    assert [row[:3] for row in rows[2:]] == [["w1", "prefill", "ready"], ["w2", "decode", "ready"]]
+
+
+def test_a_killed_worker_changes_no_token_and_is_replaced(smol):
+    request = {"prompt": "Once upon a time", "max_tokens": 150, "seed": 1, "ignore_eos": True}
+    expected = smol.complete(**request)["choices"]
+    wait_for(smol.is_clean)
+    with ThreadPoolExecutor() as threads:
+        reply = threads.submit(smol.complete, **request)
+        wait_for(lambda: smol.worker("decode")["running"])
+        os.kill(smol.worker("decode")["pid"], signal.SIGKILL)
+        assert reply.result()["choices"] == expected
+    assert smol.metric("twinpool_sequences_rebuilt_total") >= 1
+    wait_for(lambda: [w["id"] for w in smol.status()["workers"] if w["blocks_total"]][1:] == ["w3"])
+
+
+def test_it_stays_on_loopback_and_ctrl_c_finishes_the_stream_and_leaves_nothing(
+    tmp_path, tiny_checkpoint, trap
+):
+    proxy = f"http://127.0.0.1:{trap.getsockname()[1]}"
+    proxied = {"http_proxy": proxy, "https_proxy": proxy, "no_proxy": "127.0.0.1,localhost"}
+    config = {"model": tiny_checkpoint.name, "pools": {"decode": {"replicas": 2}}}
+    (tmp_path / "config.yaml").write_text(json.dumps(config))
+    shared_memory = set(os.listdir("/dev/shm"))
+    with Served(tmp_path, tmp_path / "config.yaml", "--max-num-seqs", 1, **proxied) as served:
+        client = served.client()
+        pids = {worker["pid"] for worker in client.status()["workers"]}
+        assert len(pids & {process.pid for process in served.processes()}) == 3
+        sockets = [each for process in served.processes() for each in process.net_connections()]
+        for address in {each.laddr.ip for each in sockets}:
+            assert ipaddress.ip_address(address.removeprefix("::ffff:")).is_loopback
+
+        with ThreadPoolExecutor() as threads:
+            reply = threads.submit(client.complete, "a", max_tokens=500, n=16, ignore_eos=True)
+            wait_for(lambda: client.status()["requests_in_flight"])
+            served.press_ctrl_c()
+            assert reply.result()["usage"]["completion_tokens"] == 8000
+        assert served.wait_until_gone() == 0
+    assert "Traceback" not in served.output
+    assert set(os.listdir("/dev/shm")) <= shared_memory
+    with pytest.raises(BlockingIOError):
+        trap.accept()
+
+
+def test_killing_serve_leaves_nothing(tmp_path, tiny_checkpoint):
+    dummy = ("--prefill", 0, "--load-format", "dummy")
+    folder = shutil.copytree(tiny_checkpoint.folder, tmp_path / "no-weights")
+    (folder / "model.safetensors").unlink()
+    with Served(tmp_path, folder, *dummy) as served:
+        client = served.client()
+        assert (
+            client.complete("a", max_tokens=3, ignore_eos=True)["usage"]["completion_tokens"] == 3
+        )
+        assert psutil.Process(client.worker("decode")["pid"]) in served.processes()
+        served.process.kill()
+        assert served.wait_until_gone() == -signal.SIGKILL
+
+
+@pytest.mark.parametrize("line", ["Ray: starting", "worker w1: starting"])
+def test_ctrl_c_during_start_up_leaves_nothing(tmp_path, tiny_checkpoint, line):
+    with Served(tmp_path, tiny_checkpoint.name) as served:
+        served.wait_for_line(line)
+        wait_for(lambda: len(served.processes()) > 1)
+        served.press_ctrl_c()
+        assert served.wait_until_gone() == 0
+    assert "Traceback" not in served.output
+
+
+def test_a_worker_that_cannot_start_gets_one_line_and_leaves_nothing(tmp_path, tiny_checkpoint):
+    folder = shutil.copytree(tiny_checkpoint.folder, tmp_path / "broken")
+    os.truncate(folder / "model.safetensors", 5000)
+    with Served(tmp_path, folder) as served:
+        assert served.wait_until_gone() == 1
+    assert "Traceback" not in served.output
+    last_line = served.output.splitlines()[-1]
+    assert last_line.startswith("twinpool: ")
+    assert "model.safetensors" in last_line

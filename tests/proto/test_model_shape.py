@@ -1,0 +1,56 @@
+import json
+
+import pytest
+
+from twinpool.proto.errors import StartupError
+from twinpool.proto.model_shape import read_shape
+
+LLAMA_8B = {
+    "model_type": "llama",
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "vocab_size": 128256,
+    "max_position_embeddings": 131072,
+}
+
+
+def shape_of(folder, **changes):
+    (folder / "config.json").write_text(json.dumps(LLAMA_8B | changes), encoding="utf-8-sig")
+    return read_shape(folder)
+
+
+def test_sizes_follow_from_the_config(tmp_path):
+    shape = shape_of(tmp_path, head_dim=None, rope_scaling=None)
+    assert shape.kv_bytes_per_token == 131072
+    assert shape.weight_bytes == pytest.approx(2 * 8.03e9, rel=1e-3)
+
+
+def test_both_spellings_of_rope_agree(tmp_path):
+    old = shape_of(tmp_path, rope_theta=5e5, rope_scaling={"type": "linear", "factor": 2})
+    rope = {"rope_type": "linear", "factor": 2, "rope_theta": 5e5}
+    assert old == shape_of(tmp_path, rope_parameters=rope)
+    assert (old.rope.kind, old.rope.theta, old.rope.factor) == ("linear", 5e5, 2)
+
+
+def test_a_sliding_window_that_is_turned_off_is_served(tmp_path):
+    assert shape_of(tmp_path, model_type="mistral", sliding_window=None) == shape_of(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("changes", "named"),
+    [
+        ({"model_type": "gpt2"}, "model_type 'gpt2'"),
+        ({"rope_scaling": {"rope_type": "longrope"}}, "rope_type 'longrope'"),
+        ({"model_type": "mistral", "sliding_window": 4096}, "sliding_window"),
+        ({"quantization_config": {"quant_method": "awq"}}, "awq"),
+        ({"hidden_act": "gelu"}, "hidden_act 'gelu'"),
+        ({"hidden_size": None}, "has no 'hidden_size'"),
+        ({"vocab_size": "many"}, "wrong value"),
+    ],
+)
+def test_what_cannot_be_served_right_is_refused_by_name(tmp_path, changes, named):
+    with pytest.raises(StartupError, match=named):
+        shape_of(tmp_path, **changes)

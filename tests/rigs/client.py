@@ -1,0 +1,76 @@
+"""A running cluster as its users see it: over HTTP."""
+
+import json
+import socket
+import time
+
+import httpx
+import openai
+from prometheus_client.parser import text_string_to_metric_families
+
+
+def wait_for(condition, timeout_s=60):
+    deadline = time.monotonic() + timeout_s
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.02)
+    return result
+
+
+def events_of(response):
+    assert response.status_code == 200, response.text
+    *events, done, rest = response.text.split("\n\n")
+    assert (done, rest) == ("data: [DONE]", "")
+    return [json.loads(event.removeprefix("data: ")) for event in events]
+
+
+class Client:
+    def __init__(self, url):
+        self.url = url
+        self.http = httpx.Client(base_url=url, timeout=200, trust_env=False)
+        self.openai = openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0)
+
+    def complete(self, prompt, **fields):
+        return self._json("/v1/completions", {"prompt": prompt, **fields})
+
+    def chat(self, messages, **fields):
+        return self._json("/v1/chat/completions", {"messages": messages, **fields})
+
+    def stream(self, path, **fields):
+        return events_of(self.http.post(path, json={"stream": True, **fields}))
+
+    def send_and_hold(self, path, **fields):
+        """A request on a bare socket. Closing it is the client leaving."""
+        address, body = httpx.URL(self.url), json.dumps(fields).encode()
+        connection = socket.create_connection((address.host, address.port))
+        head = f"POST {path} HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}\r\n\r\n"
+        connection.sendall(head.encode() + body)
+        return connection
+
+    def status(self):
+        return self.http.get("/admin/status").json()
+
+    def worker(self, pool):
+        return next(each for each in self.status()["workers"] if each["pool"] == pool)
+
+    def samples(self):
+        families = text_string_to_metric_families(self.http.get("/metrics").text)
+        return [sample for family in families for sample in family.samples]
+
+    def metric(self, name, **labels):
+        [value] = [
+            sample.value
+            for sample in self.samples()
+            if sample.name == name and labels.items() <= sample.labels.items()
+        ]
+        return value
+
+    def is_clean(self):
+        status = self.status()
+        busy = [w["running"] + w["waiting"] + w["blocks_held"] for w in status["workers"]]
+        return status["requests_in_flight"] == 0 and not any(busy)
+
+    def _json(self, path, body):
+        response = self.http.post(path, json=body)
+        assert response.status_code == 200, response.text
+        return response.json()

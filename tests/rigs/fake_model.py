@@ -1,0 +1,75 @@
+"""A model with no arithmetic, whose output still depends on every KV slot that it reads."""
+
+import zlib
+from array import array
+from pathlib import Path
+
+from twinpool.proto.model_shape import ModelShape
+from twinpool.proto.sampling import uniform_draw
+from twinpool.proto.settings import Checkpoint, EngineSettings, WorkerSettings
+from twinpool.workers.engine.step import Sample, StepResult
+
+# One token's KV is 4 bytes, which is just what is needed to hold the token's id.
+SHAPE = ModelShape(1, 8, 8, 1, 1, 1, vocab_size=512, max_positions=4096)
+CHECKPOINT = Checkpoint("fake", Path("fake"), SHAPE)
+_UNWRITTEN = 0xFFFFFFFF
+
+
+def fake_settings(checkpoint=CHECKPOINT, transfer_timeout_s=30.0, **engine):
+    engine = EngineSettings(**{"block_size": 4, "num_blocks": 64} | engine)
+    return WorkerSettings(checkpoint, engine, transfer_timeout_s=transfer_timeout_s)
+
+
+def scramble(history, uniform):
+    return (zlib.crc32(array("I", history)) + int(uniform * 1000)) % 200
+
+
+def expected_output(prompt_ids, params, choice=0):
+    """What a sequence gets when it runs alone and undisturbed."""
+    history = list(prompt_ids)
+    for _ in range(params.max_tokens):
+        history.append(scramble(history, uniform_draw(params.seed, choice, len(history))))
+        if history[-1] in params.stop_token_ids:
+            break
+    return history[len(prompt_ids) :]
+
+
+class FakeModel:
+    def __init__(self, settings, next_token=scramble):
+        self._block_size = settings.engine.block_size
+        self._bytes_per_token = settings.checkpoint.shape.kv_bytes_per_token
+        self._slots = [_UNWRITTEN] * (settings.engine.num_blocks * self._block_size)
+        self._next_token = next_token
+
+    def run(self, plan):
+        size = self._bytes_per_token
+        for scatter in plan.scatters:
+            values = [scatter.data[at : at + size] for at in range(0, len(scatter.data), size)]
+            ids = [int.from_bytes(value, "little") for value in values]
+            self._write(scatter.span.block_ids, scatter.span.start, ids)
+        for chunk in plan.chunks:
+            self._write(chunk.block_ids, chunk.start, chunk.token_ids)
+        samples = {}
+        for chunk in plan.chunks:
+            history = self._read(chunk.block_ids, 0, chunk.start + len(chunk.token_ids))
+            if chunk.draw:
+                token_id = self._next_token(history, chunk.draw.uniform)
+                samples[chunk.seq_id] = [Sample(token_id, -1.0)]
+        gathered = tuple(
+            b"".join(value.to_bytes(size, "little") for value in values)
+            for values in (self._read(s.block_ids, s.start, s.end) for s in plan.gathers)
+        )
+        return StepResult(samples, gathered)
+
+    def _slot(self, block_ids, position):
+        block, offset = divmod(position, self._block_size)
+        return block_ids[block] * self._block_size + offset
+
+    def _write(self, block_ids, start, values):
+        for position, value in enumerate(values, start):
+            self._slots[self._slot(block_ids, position)] = value
+
+    def _read(self, block_ids, start, end):
+        values = [self._slots[self._slot(block_ids, position)] for position in range(start, end)]
+        assert _UNWRITTEN not in values, "a plan read KV that was never written"
+        return values

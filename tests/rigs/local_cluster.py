@@ -1,0 +1,128 @@
+"""A router and workers in this process, with real HTTP and real gRPC, and no Ray."""
+
+import asyncio
+import functools
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+from tests.rigs.client import Client
+from tests.rigs.fake_model import FakeModel
+from tests.rigs.tiny_tokenizer import EOS, SEP
+from twinpool.proto.settings import RouterSettings, WorkerInfo
+from twinpool.router.server import RouterServer
+from twinpool.workers.engine.engine import Engine
+from twinpool.workers.service import WorkerService
+
+
+@functools.cache
+def _loop():
+    """One for the whole run: gRPC's asyncio side does not like to be moved between loops."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, daemon=True).start()
+    return loop
+
+
+def on_loop(coroutine):
+    return asyncio.run_coroutine_threadsafe(coroutine, _loop()).result(300)
+
+
+def parrot(history, uniform):
+    """Says again what came between the first token and `<sep>`, and then ends."""
+    if SEP not in history:
+        return history[-1]
+    script, said = history[1 : history.index(SEP)], len(history) - history.index(SEP) - 1
+    return script[said] if said < len(script) else EOS
+
+
+class Gate:
+    """An executor whose steps can be held up."""
+
+    def __init__(self, model):
+        self.model = model
+        self.holds = lambda plan: False
+        self.is_holding = threading.Event()
+        self._opened = threading.Event()
+        self._thread = ThreadPoolExecutor(1)
+
+    def execute(self, plan):
+        return self._thread.submit(self._run, plan)
+
+    def open(self):
+        self._opened.set()
+
+    def _run(self, plan):
+        if self.holds(plan):
+            self.is_holding.set()
+            self._opened.wait()
+        return self.model.run(plan)
+
+
+class LocalCluster(Client):
+    def __init__(self, checkpoint, **router):
+        router = {"served_model_name": "tiny", "max_model_len": 512, "port": 0} | router
+        settings = RouterSettings(checkpoint, **{"disaggregation": "always"} | router)
+        self.gates, self.runners, self._infos, self._tasks = {}, {}, {}, {}
+        on_loop(self._start_router(settings))
+        super().__init__(f"http://127.0.0.1:{self.server.port}")
+
+    def add_fake(self, worker_id, settings, next_token=parrot, port=0):
+        async def start():
+            gate = self.gates[worker_id] = Gate(FakeModel(settings, next_token))
+            engine = Engine(worker_id, settings, {}, settings.engine.num_blocks)
+            service = WorkerService(engine, gate, settings.transfer_timeout_s / 8)
+            return await self._serve(worker_id, service, port)
+
+        return on_loop(start())
+
+    def add_real(self, worker_id, settings):
+        from twinpool.workers.worker import load_worker
+
+        async def start():
+            worker = await load_worker(worker_id, settings)
+            worker.runner.cache.fill(float("nan"))
+            await self._serve(worker_id, worker.service, 0)
+
+        on_loop(start())
+
+    def publish(self):
+        async def set_workers():
+            self.server.router.fleet.set_workers(list(self._infos.values()))
+            await self.server.router.fleet.is_warm.wait()
+
+        on_loop(set_workers())
+        return self
+
+    def kill(self, worker_id):
+        del self._infos[worker_id]
+        on_loop(self._cancel(self._tasks.pop(worker_id)))
+
+    def stop_router(self, grace_s=0):
+        async def stop():
+            await self.server.stop(grace_s)
+            await self._router_task
+
+        on_loop(stop())
+
+    def close(self):
+        for gate in self.gates.values():
+            gate.open()
+        self.http.close()
+        self.stop_router()
+        for worker_id in list(self._tasks):
+            self.kill(worker_id)
+
+    async def _start_router(self, settings):
+        self.server = RouterServer(settings)
+        self._router_task = asyncio.create_task(self.server.run())
+
+    async def _serve(self, worker_id, service, port):
+        """A worker whose name starts with P is in the prefill pool."""
+        address = await service.listen("127.0.0.1", port)
+        pool = "prefill" if worker_id.startswith("P") else "decode"
+        self._infos[worker_id] = WorkerInfo(worker_id, pool, "ready", address=address)
+        self._tasks[worker_id] = asyncio.create_task(service.run())
+        return int(address.rpartition(":")[2])
+
+    async def _cancel(self, task):
+        task.cancel()
+        await asyncio.wait([task])

@@ -1,0 +1,80 @@
+"""One engine on the fake model, stepped by hand."""
+
+from collections import defaultdict
+from itertools import count
+
+from tests.rigs.fake_model import FakeModel, expected_output, fake_settings
+from twinpool.proto import worker_pb2 as pb
+from twinpool.proto.sampling import SamplingParams
+from twinpool.workers.engine.engine import Engine
+from twinpool.workers.engine.outbox import SendReport
+
+
+class LoneEngine:
+    def __init__(self, **engine):
+        settings = fake_settings(**engine)
+        self.engine = Engine("w1", settings, {}, settings.engine.num_blocks)
+        self.model = FakeModel(settings)
+        self.engine.attach("router")
+        self.now = 0.0
+        self.tokens = defaultdict(list)
+        self.cached_tokens = {}
+        self.notices = []
+        self.totals = pb.Totals()
+        self._expected = {}
+        self._names = {}
+        self._ids = count(1)
+
+    def submit(self, name, prompt_ids, max_tokens, router="router", fields=None, **sampling):
+        seq_id, params = next(self._ids), SamplingParams(max_tokens=max_tokens, **sampling)
+        self._names[seq_id] = name
+        self._expected[name] = expected_output(prompt_ids, params)
+        request = pb.Request(
+            seq_id=seq_id,
+            prompt_ids=prompt_ids,
+            sampling=params.to_wire(),
+            arrival_s=self.now,
+            **fields or {},
+        )
+        self.engine.on_command(router, pb.Command(submit=pb.Submit(request=request)), self.now)
+        return seq_id
+
+    def cancel(self, seq_id):
+        del self._expected[self._names[seq_id]]
+        self.engine.on_command("router", pb.Command(cancel=pb.Cancel(seq_id=seq_id)), self.now)
+
+    def step(self):
+        """How many tokens each sequence had computed, in the plan's order."""
+        plan = self.engine.plan(self.now)
+        if plan:
+            self.finish(plan)
+        self._read_reports()
+        return {self._names[c.seq_id]: len(c.token_ids) for c in plan.chunks} if plan else {}
+
+    def finish(self, plan, result=None):
+        self.now += 1
+        self.engine.apply(plan, result or self.model.run(plan), self.now)
+        self._read_reports()
+
+    def run(self):
+        steps = []
+        while step := self.step():
+            steps.append(step)
+            assert len(steps) < 10_000
+        return steps
+
+    def assert_right_and_clean(self):
+        assert {name: self.tokens[name] for name in self._expected} == self._expected
+        load = self.engine.load()
+        assert (load.running, load.waiting, load.blocks_held) == (0, 0, 0)
+
+    def _read_reports(self):
+        for action in self.engine.take_actions():
+            assert isinstance(action, SendReport)
+            self.totals = action.report.totals
+            self.notices += action.report.notices
+            for output in action.report.outputs:
+                name = self._names[output.seq_id]
+                assert output.index == len(self.tokens[name])
+                self.tokens[name] += [token.id for token in output.tokens]
+                self.cached_tokens.setdefault(name, output.prefill.cached_tokens)

@@ -1,0 +1,53 @@
+import re
+from pathlib import Path
+
+from tests.rigs.client import wait_for
+from tests.rigs.fake_model import fake_settings
+from twinpool.proto.settings import Slo
+
+DOC = Path(__file__).parents[2] / "docs/metrics.md"
+
+
+def test_every_documented_metric_is_there_from_the_start_and_no_other(new_cluster):
+    names = {re.sub("_(bucket|sum|count)$", "", each.name) for each in new_cluster().samples()}
+    assert names == set(re.findall(r"^\| `((?:vllm:|twinpool_)\w+)", DOC.read_text(), re.M))
+
+
+def test_one_split_request_is_counted_once_everywhere(new_cluster):
+    name = 'a "model"\nname\\'
+    cluster = new_cluster(served_model_name=name, slo=Slo(ttft_ms=1e6, itl_ms=1e6))
+    for worker_id in "PD":
+        cluster.add_fake(worker_id, fake_settings())
+    cluster.publish().complete([7] * 10, max_tokens=5)
+    wait_for(cluster.is_clean)
+    for metric, labels, value in [
+        ("vllm:prompt_tokens_total", {"model_name": name}, 10),
+        ("vllm:generation_tokens_total", {}, 5),
+        ("vllm:time_to_first_token_seconds_count", {}, 1),
+        ("vllm:inter_token_latency_seconds_count", {}, 4),
+        ("vllm:e2e_request_latency_seconds_count", {}, 1),
+        ("vllm:request_success_total", {"finished_reason": "length"}, 1),
+        ("vllm:prefix_cache_queries_total", {}, 10),
+        ("vllm:kv_cache_usage_perc", {}, 0),
+        ("twinpool_prompt_tokens_computed_total", {"pool": "prefill"}, 10),
+        ("twinpool_prompt_tokens_computed_total", {"pool": "decode"}, 0),
+        ("twinpool_kv_transfer_bytes_total", {"backend": "grpc"}, 40),
+        ("twinpool_requests_total", {"placement": "split"}, 1),
+        ("twinpool_requests_within_slo_total", {}, 1),
+        ("twinpool_sequences_moved_total", {}, 1),
+        ("twinpool_workers", {"pool": "decode", "state": "ready"}, 1),
+    ]:
+        assert cluster.metric(metric, **labels) == value, metric
+
+    cluster.kill("P")
+    cluster.publish()
+    assert cluster.metric("twinpool_workers", pool="prefill", state="ready") == 0
+    assert cluster.metric("twinpool_prompt_tokens_computed_total", pool="prefill") == 10
+
+
+def test_a_request_that_misses_its_target_is_not_within_slo(new_cluster):
+    cluster = new_cluster(slo=Slo(ttft_ms=1e6, itl_ms=1e-9))
+    for worker_id in "PD":
+        cluster.add_fake(worker_id, fake_settings())
+    cluster.publish().complete([7] * 10, max_tokens=5)
+    assert cluster.metric("twinpool_requests_within_slo_total") == 0
