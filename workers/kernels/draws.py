@@ -1,6 +1,6 @@
 """A step's draws as flat records, which the CPU and GPU samplers both read."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -75,18 +75,25 @@ def _edits(draw: Draw, num_ids: int) -> NDArray[Any]:
     if not (params.has_penalties or params.logit_bias or draw.banned_ids):
         return _NO_EDITS
     prompt, output, biased, banned = (
-        np.fromiter(ids, np.int64, len(ids))
+        _below(num_ids, ids)
         for ids in (draw.prompt_ids, draw.output_ids, params.logit_bias, draw.banned_ids)
     )
-    seen = np.concatenate([prompt, output])
-    ids = np.unique(np.concatenate([seen, biased, banned]))
+    is_seen = np.zeros(num_ids, np.bool_)
+    is_seen[prompt] = is_seen[output] = True
+    is_edited = is_seen.copy()
+    is_edited[biased] = is_edited[banned] = True
+    ids = np.flatnonzero(is_edited)
     counts = np.bincount(ids.searchsorted(output), minlength=len(ids))
 
     edits = np.zeros(len(ids), EDIT)
     edits["id"] = ids
-    edits["bias"][ids.searchsorted(biased)] = list(params.logit_bias.values())
-    edits["repetition"] = 1
-    edits["repetition"][ids.searchsorted(seen)] = params.repetition_penalty
+    edits["bias"][ids.searchsorted(biased)] = [params.logit_bias[i] for i in biased.tolist()]
+    edits["repetition"] = np.where(is_seen[ids], params.repetition_penalty, 1.0)
     edits["penalty"] = params.frequency_penalty * counts + params.presence_penalty * (counts > 0)
     edits["penalty"][ids.searchsorted(banned)] = np.inf
-    return edits[ids.searchsorted(0) : ids.searchsorted(num_ids)]
+    return edits
+
+
+def _below(limit: int, ids: Collection[int]) -> NDArray[np.int64]:
+    array = np.fromiter(ids, np.int64, len(ids))
+    return array[array < limit]

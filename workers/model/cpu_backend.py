@@ -12,6 +12,7 @@ from twinpool.workers.kernels.cpu.cache import PanelCache
 from twinpool.workers.kernels.cpu.jit import HOST_FEATURES, HOST_TRIPLE
 from twinpool.workers.kernels.cpu.linear import BAND_ROWS, Packer
 from twinpool.workers.kernels.cpu.ops import CpuOps
+from twinpool.workers.kernels.cpu.pages import release_freed_memory
 from twinpool.workers.kernels.cpu.sampler import CpuSampler
 from twinpool.workers.kernels.cpu.team import Team
 from twinpool.workers.model import decoder
@@ -39,6 +40,7 @@ class CpuBackend:
         self._ops = CpuOps(shape, self.cache, rope, self.max_tokens)
         logits = decoder.forward(self._ops, weights)
         self._sampler = CpuSampler(logits.array, shape.vocab_size)
+        release_freed_memory()
 
     def compute(self, batch: Batch, draws: Sequence[Draw]) -> list[Sample | None]:
         self._ops.run(self._team, batch)

@@ -1,5 +1,6 @@
 """Shapes and batches that the tests of the CPU and GPU kernels share."""
 
+import random
 from dataclasses import replace
 
 import torch
@@ -36,7 +37,8 @@ def history_and_step(extents):
 
     Each row's token id is its own, counted through both batches.
     """
-    free = torch.randperm(PAGING.num_blocks, generator=torch.Generator().manual_seed(0)).tolist()
+    # Block 0 is never written, as it is where a masked or forgotten page id would point.
+    free = random.Random(0).sample(range(1, PAGING.num_blocks), PAGING.num_blocks - 1)
     history, step, first_id = [], [], 0
     for seq_id, (num_cached, num_new) in enumerate(extents):
         length = num_cached + num_new

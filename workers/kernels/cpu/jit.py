@@ -3,7 +3,6 @@
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache
 from hashlib import sha256
 from inspect import signature
 from pathlib import Path
@@ -59,13 +58,15 @@ class Kernel:
         return int(self._compiled.address)
 
 
-@cache
 def _fingerprint() -> str:
     digest = sha256(repr((HOST_TRIPLE, _HOST_CPU, _features)).encode())
     here = Path(__file__).parent
     for path in sorted([*here.glob("*.py"), *here.parent.glob("*.py")]):
         digest.update(path.read_bytes())
     return digest.hexdigest()[:16]
+
+
+_FINGERPRINT = _fingerprint()  # taken at import, when the files are what Python is running
 
 
 class _FingerprintedFiles(caching.CompileResultCacheImpl):  # type: ignore[misc]
@@ -76,7 +77,7 @@ class _FingerprintedFiles(caching.CompileResultCacheImpl):  # type: ignore[misc]
     """
 
     def get_filename_base(self, fullname: str, abiflags: str) -> str:
-        return f"{super().get_filename_base(fullname, abiflags)}.{_fingerprint()}"
+        return f"{super().get_filename_base(fullname, abiflags)}.{_FINGERPRINT}"
 
 
 class _DiskCache(caching.FunctionCache):  # type: ignore[misc]

@@ -1,5 +1,6 @@
 """Arrays taken straight from the system: page-aligned, zero, and not resident until written."""
 
+import ctypes
 import math
 import mmap
 from contextlib import suppress
@@ -21,6 +22,12 @@ def allocate(
         with suppress(OSError):  # the system was built without them
             memory.madvise(mmap.MADV_HUGEPAGE)
     return np.frombuffer(memory, dtype).reshape(shape)
+
+
+def release_freed_memory() -> None:
+    """glibc keeps what is freed between live allocations, such as the copies made in loading."""
+    with suppress(AttributeError):  # another C library
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 class Arena:

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from twinpool.workers.engine.step import Draw, Sample
 from twinpool.workers.kernels.cpu.jit import F32, I64, Kernel, subroutine
 from twinpool.workers.kernels.cpu.program import Grid, Input, Program, Value
-from twinpool.workers.kernels.cpu.selection import keep_best
+from twinpool.workers.kernels.cpu.selection import at_least, top_k, top_p, total
 from twinpool.workers.kernels.cpu.team import Team
 from twinpool.workers.kernels.cpu.vector import (
     LANES,
@@ -35,13 +35,14 @@ Rules = Annotated[Any, types.CPointer(from_dtype(RULE))]
 Edits = Annotated[Any, types.CPointer(from_dtype(EDIT))]
 
 _NOT_FINITE = -1  # in place of a token id
+_ABOVE_ZERO = 1e-300
 _NUM_ROWS, _RULES, _EDITS = map(Input, ("num_rows", "rules", "edits"))
 _CHOSEN, _CHOSEN_STRIDE, _LOG_TOTALS = map(Input, ("chosen", "chosen_stride", "log_totals"))
 
 
 class CpuSampler:
     def __init__(self, logits: NDArray[np.float32], vocab_size: int) -> None:
-        """`logits` is where each step leaves them, in rows that are padded to whole vectors."""
+        """`logits` is where each step leaves them, in rows that are padded by a vector."""
         self._logits = logits
         self._vocab_size = vocab_size
         self._program = Program()
@@ -111,9 +112,7 @@ def _sample(
         peak = largest(logits, vocab_size)
         log_totals[row] = peak + math.log(_exponentiate(weights, logits, vocab_size, peak, 1.0))
     if rule.num_top > 0:
-        for token_id in range(rule.num_ids):
-            ids[token_id] = token_id
-        keep_best(ids, rule.num_ids, logits, weights, False, float(rule.num_top), spare)
+        top_k(ids, logits, rule.num_ids, rule.num_top, spare)
         for index in range(rule.num_top):
             chosen[1 + index] = ids[index]
 
@@ -130,36 +129,24 @@ def _choose(rule: Any, scores: F32, weights: F32, ids: I64, spare: I64) -> int:
     peak = largest(scores, rule.num_ids)
     if rule.inverse_temperature == 0 or peak == -math.inf:
         token_id = 0
-        while scores[token_id] != peak:
+        while scores[token_id] < peak:
             token_id += 1
         return token_id
 
     _exponentiate(weights, scores, rule.num_ids, peak, rule.inverse_temperature)
-    count = 0
-    for token_id in range(rule.num_ids):
-        ids[count] = token_id
-        count += (weights[token_id] > 0) & (weights[token_id] >= rule.min_p)
-    if rule.top_k < count:
-        count = keep_best(ids, count, scores, weights, False, float(rule.top_k), spare)
+    # Min-p and top-k each keep a head of the same ranking, so the cheaper order will do.
+    count = top_k(ids, scores, rule.num_ids, rule.top_k, spare)
+    count = at_least(ids, count, weights, max(rule.min_p, _ABOVE_ZERO))
     if rule.top_p < 1:
-        target = rule.top_p * _total(ids, count, weights)
-        count = keep_best(ids, count, scores, weights, True, target, spare)
+        count = top_p(ids, count, scores, weights, rule.top_p, spare)
 
-    point = rule.uniform * _total(ids, count, weights)
+    point = rule.uniform * total(ids, count, weights)
     cumulative = 0.0
     for index in range(count - 1):
         cumulative += weights[ids[index]]
         if cumulative > point:
             return int(ids[index])
     return int(ids[count - 1])
-
-
-@subroutine
-def _total(ids: I64, count: int, weights: F32) -> float:
-    total = 0.0
-    for index in range(count):
-        total += weights[ids[index]]
-    return total
 
 
 @subroutine
@@ -175,12 +162,12 @@ def _copy_if_finite(out: F32, values: F32, count: int) -> bool:
 @subroutine
 def _exponentiate(out: F32, values: F32, count: int, peak: Any, scale: float) -> float:
     """Write `exp((values - peak) * scale)` and return its sum."""
-    total = 0.0
+    result = 0.0
     for at in range(0, count, LANES):
         weights = exp((load(values + at) - splat(peak)) * splat(scale))
         store(out + at, weights)
-        total += sum_lanes(first_lanes(count - at, weights, splat(0)))
-    return total
+        result += sum_lanes(first_lanes(count - at, weights, splat(0)))
+    return result
 
 
 @intrinsic

@@ -197,7 +197,7 @@ def exp(x: Vector) -> Vector:
 
 @subroutine
 def largest(values: F32, count: int) -> Any:
-    """Ignores NaN. Like every loop over vectors, it reads up to the next multiple of LANES."""
+    """Ignores NaN. Like every loop over vectors, it may read up to a vector past the end."""
     best = lowest = splat(-math.inf)
     whole = count - count % LANES
     for at in range(0, whole, LANES):
