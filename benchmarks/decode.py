@@ -8,7 +8,7 @@ import statistics
 import time
 
 import torch
-from harness import argument_parser, twinpool
+from harness import argument_parser, config, twinpool
 from transformers import AutoModelForCausalLM, PreTrainedModel
 from transformers.generation import BaseStreamer
 
@@ -49,7 +49,7 @@ def main() -> None:
         for dtype in ("float32", "bfloat16")
     }
     rates: dict[str, list[float]] = {name: [] for name in ("twinpool", *models)}
-    with twinpool({"model": options.model, "pools": {"prefill": {"replicas": 0}}}) as url:
+    with twinpool(config(options.model, "colocated")) as url:
         for _ in range(options.rounds):
             rates["twinpool"].append(options.referee.measure(url, ["decode"])["decode"]["tok_s"])
             for name, model in models.items():

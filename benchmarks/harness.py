@@ -4,34 +4,41 @@ import argparse
 import importlib.util
 import json
 import os
-import re
+import shlex
+import socket
 import subprocess
 import sys
 import tempfile
 import time
+import urllib.request
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SLO = {"ttft_ms": 1000, "ttft_ms_per_token": 6, "itl_ms": 200}
 _START_TIMEOUT_S = 600
+_LOCAL = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+Json = dict[str, Any]
 
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 
 
-def argument_parser(description: str | None) -> argparse.ArgumentParser:
+def argument_parser(description: str | None, needs_referee: bool = True) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         description=description, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--model", default=MODEL)
-    parser.add_argument(
-        "--referee",
-        type=load_referee,
-        default=str(Path(__file__).parents[2] / "shared/referee.py"),
-        help="the load script, which shares no code with the product (default: %(default)s)",
-    )
+    if needs_referee:
+        parser.add_argument(
+            "--referee",
+            type=load_referee,
+            default=str(Path(__file__).parents[2] / "shared/referee.py"),
+            help="the load script, which shares no code with the product (default: %(default)s)",
+        )
     return parser
 
 
@@ -44,28 +51,58 @@ def load_referee(path: str) -> ModuleType:
     return referee
 
 
-@contextmanager
-def running(command: list[str], log: Path) -> Iterator[subprocess.Popen[bytes]]:
-    with log.open("w") as output:
-        process = subprocess.Popen(command, stdout=output, stderr=output)
-    try:
-        yield process
-    finally:
-        process.terminate()
-        process.wait()
+def config(model: str, mode: str, **keys: Any) -> Json:
+    """`mode` is `colocated`, or a value of `disaggregation` for one worker in each pool."""
+    pools = {"prefill": {"replicas": int(mode != "colocated")}, "decode": {"replicas": 1}}
+    router = {"disaggregation": "auto" if mode == "colocated" else mode}
+    return {"model": model, "slo": SLO, "pools": pools, "router": router, **keys}
+
+
+def is_good(num_prompt_tokens: int, timing: Any) -> bool:
+    ttft_ms = SLO["ttft_ms"] + SLO["ttft_ms_per_token"] * num_prompt_tokens
+    longest_gap_s = max(timing.gaps, default=0)
+    return bool(1000 * timing.ttft <= ttft_ms and 1000 * longest_gap_s <= SLO["itl_ms"])
+
+
+def fetch(url: str, body: Json | None = None) -> str:
+    with _LOCAL.open(url, body and json.dumps(body).encode(), timeout=600) as response:
+        return str(response.read().decode())
 
 
 @contextmanager
-def twinpool(config: dict[str, Any]) -> Iterator[str]:
+def twinpool(keys: Json) -> Iterator[str]:
     """The URL of a cluster that serves this config."""
-    with tempfile.TemporaryDirectory() as folder:
-        path, log = Path(folder, "config.yaml"), Path(folder, "log")
-        path.write_text(json.dumps(config))
-        command = [sys.executable, "-m", "twinpool.cli.main", "serve", str(path), "--port", "0"]
-        with running(command, log) as process:
+    with tempfile.NamedTemporaryFile("w", suffix=".yaml") as file:
+        json.dump(keys, file)
+        file.flush()
+        command = [sys.executable, "-m", "twinpool.cli.main", "serve", file.name]
+        with server(shlex.join(command) + " --port {port}") as url:
+            yield url
+
+
+@contextmanager
+def server(command: str) -> Iterator[str]:
+    """Run a command that serves on `{port}`, and give its URL once it is healthy."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    url, arguments = f"http://127.0.0.1:{port}", shlex.split(command.replace("{port}", str(port)))
+    with (
+        tempfile.NamedTemporaryFile("w") as log,
+        subprocess.Popen(arguments, stdout=log, stderr=log) as process,
+    ):
+        try:
             deadline = time.monotonic() + _START_TIMEOUT_S
-            while not (found := re.search(r"Serving .* at (\S+)\n", log.read_text())):
+            while not _is_healthy(url):
                 if process.poll() is not None or time.monotonic() > deadline:
-                    sys.exit(f"the cluster did not start:\n{log.read_text()}")
-                time.sleep(0.2)
-            yield found[1]
+                    sys.exit(f"{command} did not start:\n{Path(log.name).read_text()[-4000:]}")
+                time.sleep(0.5)
+            yield url
+        finally:
+            process.terminate()
+
+
+def _is_healthy(url: str) -> bool:
+    with suppress(OSError):
+        fetch(f"{url}/health")
+        return True
+    return False

@@ -13,6 +13,8 @@ _KEYS = {
     "port": ("server", "port"),
     "served_model_name": ("server", "served_model_name"),
     "api_key": ("server", "api_key"),
+    "log_requests": ("server", "log_requests"),
+    "otlp_traces_endpoint": ("server", "otlp_traces_endpoint"),
     "prefill": ("pools", "prefill", "replicas"),
     "decode": ("pools", "decode", "replicas"),
     "disaggregation": ("router", "disaggregation"),
@@ -37,6 +39,8 @@ def serve(
     port: Annotated[int | None, _cluster("The port to listen on (8000); 0 picks one.")] = None,
     served_model_name: Annotated[str | None, _cluster("The model's name in the API.")] = None,
     api_key: Annotated[str | None, _cluster("The key that clients must send.")] = None,
+    log_requests: Annotated[bool | None, _cluster("Log each request's record.")] = None,
+    otlp_traces_endpoint: Annotated[str | None, _cluster("Where to send spans, by HTTP.")] = None,
     prefill: Annotated[int | None, _cluster("Prefill workers; 0 is a colocated server.")] = None,
     decode: Annotated[int | None, _cluster("Decode workers.")] = None,
     disaggregation: Annotated[str | None, _cluster("When to split: auto, always, never.")] = None,
@@ -52,6 +56,9 @@ def serve(
     max_num_batched_tokens: Annotated[int | None, _engine("Tokens in one step.")] = None,
     enable_chunked_prefill: Annotated[bool | None, _engine("Read prompts in chunks.")] = None,
     enable_prefix_caching: Annotated[bool | None, _engine("Reuse shared prefixes' KV.")] = None,
+    max_num_partial_prefills: Annotated[int | None, _engine("Prompts read together.")] = None,
+    max_long_partial_prefills: Annotated[int | None, _engine("Long ones among them.")] = None,
+    long_prefill_token_threshold: Annotated[int | None, _engine("What counts as long.")] = None,
 ) -> None:
     """Run a cluster in the foreground. Flags override the config file."""
     from twinpool.cluster.load_config import load_config

@@ -24,15 +24,19 @@ def status(
     ] = None,
 ) -> None:
     """Show a running cluster's workers, queues and cache use."""
-    from rich.live import Live
+    from rich.console import Console
 
-    with suppress(KeyboardInterrupt), Live(auto_refresh=False, transient=as_json) as live:
+    console = Console(width=None if sys.stdout.isatty() else 200)
+    with suppress(KeyboardInterrupt):
         while True:
             cluster = _fetch(url, api_key)
             if as_json:
-                print(json.dumps(cluster), file=sys.__stdout__, flush=True)
+                print(json.dumps(cluster), flush=True)
             else:
-                live.update(_render(cluster), refresh=True)
+                with console:  # buffered, so that a terminal does not flicker
+                    if watch:
+                        console.clear()
+                    console.print(_render(cluster))
             if not watch:
                 return
             time.sleep(_WATCH_S)
@@ -63,13 +67,56 @@ def _fetch(url: str, api_key: str | None) -> dict[str, Any]:
 
 def _render(cluster: dict[str, Any]) -> "RenderableType":
     from rich.console import Group
-    from rich.table import Column, Table
+    from rich.table import Table
     from rich.text import Text
 
-    figures = (Column(name, justify="right") for name in ("pid", "running", "waiting", "KV blocks"))
-    table = Table("worker", "pool", "state", "node", *figures, box=None, pad_edge=False)
-    for worker in cluster["workers"]:
-        names = ("id", "pool", "state", "node", "pid", "running", "waiting")
-        cells = ["" if worker[name] is None else str(worker[name]) for name in names]
-        table.add_row(*map(Text, cells), f"{worker['blocks_held']} / {worker['blocks_total']}")
-    return Group(Text(f"{cluster['model']}: {cluster['requests_in_flight']} in flight"), table)
+    def table(rows: list[dict[str, Any]]) -> Table:
+        grid = Table(*rows[0], box=None, pad_edge=False)
+        for row in rows:
+            grid.add_row(*(Text("" if cell is None else str(cell)) for cell in row.values()))
+        return grid
+
+    workers, queued = cluster["workers"], cluster["queued"]["requests"]
+    parts: list[RenderableType] = [
+        Text(f"{cluster['model']}: {cluster['requests_in_flight']} in flight, {queued} queued")
+    ]
+    for rows in (map(_load, workers), map(_costs, workers), map(_link, cluster["links"])):
+        if listed := list(rows):
+            parts += ["", table(listed)]
+    return Group(*parts)
+
+
+def _load(worker: dict[str, Any]) -> dict[str, Any]:
+    return {
+        "worker": worker["id"],
+        **{name: worker[name] for name in ("pool", "state", "node", "pid", "running", "waiting")},
+        "KV blocks": f"{worker['blocks_held']} / {worker['blocks_total']}",
+    }
+
+
+def _costs(worker: dict[str, Any]) -> dict[str, Any]:
+    costs = worker["cost_model"]
+    return {
+        "cost model": worker["id"],
+        "a step": f"{1e3 * costs['step_s']:.3g} ms",
+        "a token": f"{1e3 * costs['token_s']:.3g} ms",
+        "per 1K of context": f"{1e6 * costs['pair_s']:.3g} ms",
+        "p99 margin": f"{costs['margin']:.2f}",
+        "median error": _percent(costs["median_error"]),
+    }
+
+
+def _link(link: dict[str, Any]) -> dict[str, Any]:
+    costs = link["cost_model"]
+    return {
+        "link": f"{link['from']} to {link['to']}",
+        "backend": link["backend"],
+        "transfers": link["transfers"],
+        "a transfer": f"{1e3 * costs['transfer_s']:.3g} ms",
+        "a MB": f"{1e9 * costs['byte_s']:.3g} ms",
+        "median error": _percent(costs["median_error"]),
+    }
+
+
+def _percent(share: float | None) -> str | None:
+    return None if share is None else f"{share:.0%}"

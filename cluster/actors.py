@@ -58,6 +58,7 @@ class _Actor:
     def __init__(self, user_home: str, main: Coroutine[Any, Any, None]) -> None:
         os.environ["HOME"] = user_home  # not Ray's private one: compiled kernels are cached here
         logging.basicConfig(format="%(levelname)s %(message)s")
+        logging.getLogger("twinpool").setLevel(logging.INFO)
         self._main = main
         self._task: asyncio.Task[None] | None = None
         self._events: asyncio.Queue[Event] = asyncio.Queue()

@@ -2,9 +2,17 @@
 
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, SecretStr, field_validator, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    HttpUrl,
+    SecretStr,
+    field_validator,
+    model_validator,
+)
 
-from twinpool.proto.settings import Disaggregation, Slo
+from twinpool.proto.settings import Disaggregation, RouterSettings, Slo
 
 Count = Annotated[int, Field(ge=1, lt=2**31)]
 Amount = Annotated[float, Field(gt=0)]
@@ -38,6 +46,15 @@ class ServerConfig(Section):
     served_model_name: Name | None = None
     api_key: Annotated[SecretStr, Field(min_length=1)] | None = None
     shutdown_grace_s: float = Field(default=30.0, ge=0)
+    log_requests: bool = True
+    otlp_traces_endpoint: HttpUrl | None = None
+
+    @field_validator("api_key")
+    @classmethod
+    def _is_no_template(cls, key: SecretStr | None) -> SecretStr | None:
+        if key and key.get_secret_value().startswith("${"):
+            raise ValueError("is not expanded from the environment; set TWINPOOL_API_KEY")
+        return key
 
 
 class SloConfig(Section):
@@ -51,9 +68,6 @@ class EngineConfig(Section):
         "batch_invariant": ("false",),
         "enforce_eager": ("true", "false"),
         "kv_cache_dtype": ("auto",),
-        "long_prefill_token_threshold": ("0",),
-        "max_long_partial_prefills": (),
-        "max_num_partial_prefills": (),
         "num_speculative_tokens": ("0",),
         "quantization": (),
     }
@@ -70,6 +84,9 @@ class EngineConfig(Section):
     max_num_batched_tokens: Count | None = None
     enable_chunked_prefill: bool = True
     enable_prefix_caching: bool = True
+    max_num_partial_prefills: Count | None = None
+    max_long_partial_prefills: Count | None = None
+    long_prefill_token_threshold: int = Field(default=0, ge=0)
 
 
 class PoolConfig(Section):
@@ -93,22 +110,27 @@ class PoolConfig(Section):
         return engine
 
 
+class DecodePoolConfig(PoolConfig):
+    @field_validator("replicas")
+    @classmethod
+    def _someone_decodes(cls, replicas: int | None) -> int | None:
+        if replicas == 0:
+            raise ValueError("should be at least 1; for a colocated server give prefill 0")
+        return replicas
+
+
 class PoolsConfig(Section):
     prefill: PoolConfig = PoolConfig()
-    decode: PoolConfig = PoolConfig()
-
-    @field_validator("decode")
-    @classmethod
-    def _someone_decodes(cls, pool: PoolConfig) -> PoolConfig:
-        if pool.replicas == 0:
-            raise ValueError("needs at least 1 replica; for a colocated server give prefill 0")
-        return pool
+    decode: DecodePoolConfig = DecodePoolConfig()
 
 
 class RouterConfig(Section):
     RESERVED = {"replicas": ("1",)}
 
     disaggregation: Disaggregation = "auto"
+    max_queued_requests: Count = RouterSettings.max_queued_requests
+    max_queued_tokens: Count | None = None
+    refuse_late_requests: bool = False
 
 
 class TransferConfig(Section):

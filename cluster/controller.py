@@ -40,6 +40,7 @@ class Controller:
         self._fingerprint: Fingerprint | None = None  # the first worker's, which all must match
         self._backoff_s = dict.fromkeys(sizes, 0.0)
         self._next_start_at = dict.fromkeys(sizes, 0.0)
+        self._ready_at: dict[str, float] = {}
         self._actions: list[Action] = []
         self.workers: dict[str, WorkerInfo] = {}
         self.has_been_whole = False
@@ -54,7 +55,7 @@ class Controller:
             return
         worker = replace(self.workers[worker_id], state="ready", address=address)
         self.workers[worker_id] = worker
-        self._backoff_s[worker.pool] = 0.0
+        self._ready_at[worker_id] = now
         num_ready = sum(each.state == "ready" for each in self.workers.values())
         self.has_been_whole |= num_ready == sum(self._sizes.values())
 
@@ -64,7 +65,8 @@ class Controller:
             self._actions.append(GiveUp(f"{worker.pool} worker {worker_id}: {reason}"))
             return
         self._actions.append(Stop(worker_id, reason))
-        backoff_s = self._backoff_s[worker.pool]
+        was_steady = now - self._ready_at.pop(worker_id, now) >= _LONGEST_BACKOFF_S
+        backoff_s = 0.0 if was_steady else self._backoff_s[worker.pool]
         self._next_start_at[worker.pool] = now + backoff_s
         self._backoff_s[worker.pool] = min(2 * backoff_s or _FIRST_BACKOFF_S, _LONGEST_BACKOFF_S)
 

@@ -3,7 +3,9 @@
 import os
 import subprocess
 import sys
+from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 import psutil
 
@@ -16,15 +18,24 @@ class Hardware:
     num_gpus: int = 0
 
 
-def detect_hardware() -> Hardware:
-    return Hardware(_count_cores(), _count_gpus())
+def detect_hardware(cgroup: Path = Path("/sys/fs/cgroup")) -> Hardware:
+    return Hardware(_count_cores(cgroup), _count_gpus())
 
 
-def _count_cores() -> int:
+def _count_cores(cgroup: Path) -> int:
     """Physical ones: a core's second thread adds no arithmetic and no memory bandwidth."""
     physical = psutil.cpu_count(logical=False) or os.cpu_count() or 1
     allowed = len(os.sched_getaffinity(0)) if sys.platform == "linux" else physical
-    return min(physical, allowed)
+    return min(physical, allowed, _quota(cgroup) or allowed)
+
+
+def _quota(cgroup: Path) -> int | None:
+    """The cores that a container may use, under either version of control groups."""
+    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
+        with suppress(OSError, ValueError):  # not this version, or the quota is "max"
+            quota, period = map(int, " ".join((cgroup / n).read_text() for n in names).split())
+            return max(1, quota // period) if quota > 0 else None
+    return None
 
 
 def _count_gpus() -> int:

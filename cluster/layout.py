@@ -17,7 +17,8 @@ from twinpool.proto.settings import (
     WorkerSettings,
 )
 
-_DEFAULT_BATCHED_TOKENS = {"cpu": 256, "cuda": 2048}
+_DEFAULT_BATCHED_TOKENS = {"cpu": 512, "cuda": 8192}  # the cost model keeps most steps shorter
+_QUEUED_CONTEXTS = 128
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,8 @@ def lay_out(config: Config, checkpoint: Checkpoint, hardware: Hardware) -> Layou
     on_gpus = engines["decode"].device == "cuda"
     if engines["prefill"].device != engines["decode"].device:
         raise StartupError("device differs between the pools; KV cannot move between the two kinds")
-    replicas = _replicas(asked, hardware.num_gpus if on_gpus else 0)
+    num_gpus = hardware.num_gpus if on_gpus else 0
+    replicas = _replicas(asked, num_gpus)
     num_workers = sum(replicas.values())
 
     pools: dict[Pool, PoolLayout] = {}
@@ -53,19 +55,19 @@ def lay_out(config: Config, checkpoint: Checkpoint, hardware: Hardware) -> Layou
             raise StartupError(f"pools.{name}.gpus is set, but the workers run on the CPU")
         if replicas[name]:
             cpus = pool.cpus or _even_share(hardware.num_cores, num_workers)
-            gpus = (pool.gpus or min(1, _even_share(hardware.num_gpus, num_workers))) * on_gpus
+            gpus = pool.gpus or min(1, _even_share(num_gpus, num_workers))
             worker = WorkerSettings(
                 checkpoint,
                 engines[name],
                 num_threads=max(1, min(int(cpus), hardware.num_cores)),
                 memory_share=gpus if on_gpus else 1 / num_workers,
                 transfer_timeout_s=config.transfer.timeout_s,
+                slo=Slo(**config.slo.model_dump()),
             )
             pools[name] = PoolLayout(replicas[name], cpus, gpus, worker)
-    if (
-        gpus := sum(pool.replicas * pool.gpus for pool in pools.values())
-    ) > hardware.num_gpus + 1e-6:
-        raise StartupError(f"the pools need {gpus:g} GPUs, and there are {hardware.num_gpus}")
+    needed = sum(pool.replicas * pool.gpus for pool in pools.values())
+    if needed > num_gpus + 1e-6:
+        raise StartupError(f"the pools need {needed:g} GPUs, and there are {num_gpus}")
 
     notes = []
     if on_gpus and asked["prefill"].replicas is None and not replicas["prefill"]:
@@ -93,9 +95,9 @@ def _replicas(asked: dict[Pool, PoolConfig], num_gpus: int) -> dict[Pool, int]:
 
 def _even_share(num_units: int, num_workers: int) -> float:
     """Whole units each if there are enough; else a fraction that packs into whole ones."""
-    if num_units >= num_workers:
+    if num_units >= num_workers or not num_units:
         return num_units // num_workers
-    return max(1, 100 // math.ceil(num_workers / max(1, num_units))) / 100
+    return max(1, 100 // math.ceil(num_workers / num_units)) / 100
 
 
 def _engine_settings(
@@ -141,5 +143,10 @@ def _router_settings(config: Config, checkpoint: Checkpoint, max_model_len: int)
         port=server.port,
         disaggregation=config.router.disaggregation,
         slo=Slo(**config.slo.model_dump()),
+        max_queued_requests=config.router.max_queued_requests,
+        max_queued_tokens=config.router.max_queued_tokens or _QUEUED_CONTEXTS * max_model_len,
+        refuse_late_requests=config.router.refuse_late_requests,
+        log_requests=server.log_requests,
+        otlp_traces_endpoint=str(server.otlp_traces_endpoint or "") or None,
         api_key=server.api_key.get_secret_value() if server.api_key else None,
     )

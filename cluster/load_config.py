@@ -1,6 +1,7 @@
 """A config from a file or a model name, the environment and flags; or one line on its fault."""
 
 import os
+import re
 from collections.abc import Iterator, Mapping
 from difflib import get_close_matches
 from pathlib import Path
@@ -23,6 +24,8 @@ def load_config(source: str, flags: Mapping[KeyPath, tuple[str, Any]] | None = N
         document = Document({"model": source})
     if api_key := os.environ.get("TWINPOOL_API_KEY"):
         document.set(("server", "api_key"), api_key, "TWINPOOL_API_KEY")
+    if os.environ.get("TWINPOOL_ADMIN_KEY"):
+        document.set(("server", "admin_key"), "set", "TWINPOOL_ADMIN_KEY")
     for key, (flag, value) in (flags or {}).items():
         document.set(key, value, flag)
     try:
@@ -32,7 +35,10 @@ def load_config(source: str, flags: Mapping[KeyPath, tuple[str, Any]] | None = N
         problem = min(error.errors(), key=lambda each: each["type"] != "extra_forbidden")
         key = tuple(map(str, problem["loc"]))
         where = document.origin(key) or "the command line"
-        raise StartupError(f"{where}: {'.'.join(key)} {_explain(problem, key)}") from None
+        # What follows a colon with no space after it is part of the key, and may be a secret.
+        name, *glued = re.split("[:= ]", ".".join(key), maxsplit=1)
+        cause = "should be followed by a colon and a space" if glued else _explain(problem, key)
+        raise StartupError(f"{where}: {name} {cause}") from None
 
 
 def _explain(problem: ErrorDetails, key: KeyPath) -> str:

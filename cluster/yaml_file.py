@@ -52,7 +52,7 @@ def read_yaml(path: Path) -> Document:
             here, origin = (*parent, key), f"{path} line {line}"
             if len(document.origins) > _MAX_KEYS or len(here) > _MAX_DEPTH:
                 raise StartupError(f"{origin}: too many keys, or nested too deeply")
-            document.set(here, _leaf(value), origin)
+            document.set(here, _leaf(key, value), origin)
             if isinstance(value, yaml.MappingNode):
                 add(value, here)
 
@@ -71,14 +71,20 @@ def _compose(path: Path) -> yaml.Node | None:
         raise StartupError(f"cannot read {path}: {error.strerror}") from None
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        has_tab = "'\\t'" in str(error.problem)
-        problem = "a tab; YAML takes only spaces there" if has_tab else error.problem
-        raise StartupError(f"{path} line {line}: {problem}") from None
+        raise StartupError(f"{path} line {line}: {_explain(error, data)}") from None
     except yaml.YAMLError:
         raise StartupError(f"{path} is not text in UTF-8 or UTF-16") from None
     except RecursionError:
         raise StartupError(f"{path} is nested too deeply") from None
     return root
+
+
+def _explain(error: yaml.MarkedYAMLError, data: bytes) -> str:
+    if "'\\t'" in str(error.problem):
+        return "a tab; YAML takes only spaces there"
+    hint = "; the file has no-break spaces, which YAML does not take for spaces"
+    problem = ", ".join(part for part in (error.context, error.problem) if part)
+    return problem + (hint if "\u00a0".encode() in data else "")
 
 
 def _entries(node: yaml.MappingNode, path: Path) -> dict[str, tuple[int, yaml.Node]]:
@@ -101,7 +107,10 @@ def _name(key: yaml.Node) -> str:
     return key.value.replace("-", "_") if isinstance(key, yaml.ScalarNode) else "?"
 
 
-def _leaf(node: yaml.Node) -> Any:
+def _leaf(key: str, node: yaml.Node) -> Any:
     if isinstance(node, yaml.ScalarNode):
+        # A secret that a template left blank must not open the server, as the default would.
+        if key.endswith("_key") and not node.value:
+            return ""
         return None if node.tag == "tag:yaml.org,2002:null" else node.value
     return {} if isinstance(node, yaml.MappingNode) else []  # no key takes a list

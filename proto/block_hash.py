@@ -1,6 +1,6 @@
 """Chained block hashes: a block's hash stands for every token up to its end, and the salt."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from hashlib import blake2b
 from struct import pack
 
@@ -8,11 +8,21 @@ BlockHash = bytes
 _DIGEST_BYTES = 16  # a collision would serve one user's KV to another, so the hash is cryptographic
 
 
-def root_hash(cache_salt: str) -> BlockHash:
-    """The parent of a sequence's first block."""
-    return blake2b(cache_salt.encode(), digest_size=_DIGEST_BYTES, person=b"salt").digest()
+class HashChain:
+    """The hashes of a list of tokens that may grow, each worked out once and only if asked for."""
 
+    def __init__(self, token_ids: Sequence[int], cache_salt: str, block_size: int) -> None:
+        self._token_ids = token_ids
+        self._block_size = block_size
+        root = blake2b(cache_salt.encode(), digest_size=_DIGEST_BYTES, person=b"salt")
+        self._hashes = [root.digest()]
 
-def block_hash(parent: BlockHash, token_ids: Sequence[int]) -> BlockHash:
-    packed = pack(f"<{len(token_ids)}I", *token_ids)
-    return blake2b(parent + packed, digest_size=_DIGEST_BYTES).digest()
+    def blocks(self, start: int, end: int) -> Iterator[BlockHash]:
+        """Those of blocks `start` to `end`, which must be full."""
+        size = self._block_size
+        for index in range(start, end):
+            while (known := len(self._hashes) - 1) <= index:
+                packed = pack(f"<{size}I", *self._token_ids[known * size : (known + 1) * size])
+                digest = blake2b(self._hashes[-1] + packed, digest_size=_DIGEST_BYTES).digest()
+                self._hashes.append(digest)
+            yield self._hashes[index + 1]

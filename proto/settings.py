@@ -24,6 +24,20 @@ class Checkpoint:
 
 
 @dataclass(frozen=True)
+class Slo:
+    ttft_ms: float = 1000.0
+    ttft_ms_per_token: float = 6.0
+    itl_ms: float = 200.0
+
+    @property
+    def itl_s(self) -> float:
+        return self.itl_ms / 1000
+
+    def ttft_s(self, num_prompt_tokens: int) -> float:
+        return (self.ttft_ms + self.ttft_ms_per_token * num_prompt_tokens) / 1000
+
+
+@dataclass(frozen=True)
 class EngineSettings:
     device: Device = "cpu"
     dtype: Dtype = "bfloat16"
@@ -36,6 +50,9 @@ class EngineSettings:
     max_num_batched_tokens: int = 256
     enable_chunked_prefill: bool = True
     enable_prefix_caching: bool = True
+    max_num_partial_prefills: int | None = None
+    max_long_partial_prefills: int | None = None
+    long_prefill_token_threshold: int = 0  # 0: no prompt counts as long
 
 
 @dataclass(frozen=True)
@@ -45,6 +62,7 @@ class WorkerSettings:
     num_threads: int = 1
     memory_share: float = 1.0  # of its GPU, or on a CPU of the machine: workers may share either
     transfer_timeout_s: float = 30.0
+    slo: Slo = Slo()
 
 
 @dataclass(frozen=True)
@@ -60,17 +78,6 @@ class WorkerInfo:
 
 
 @dataclass(frozen=True)
-class Slo:
-    ttft_ms: float = 1000.0
-    ttft_ms_per_token: float = 6.0
-    itl_ms: float = 200.0
-
-    def is_met(self, num_prompt_tokens: int, ttft_s: float, longest_gap_s: float) -> bool:
-        ttft_target_ms = self.ttft_ms + self.ttft_ms_per_token * num_prompt_tokens
-        return 1000 * ttft_s <= ttft_target_ms and 1000 * longest_gap_s <= self.itl_ms
-
-
-@dataclass(frozen=True)
 class RouterSettings:
     checkpoint: Checkpoint
     served_model_name: str
@@ -79,4 +86,9 @@ class RouterSettings:
     port: int = 8000
     disaggregation: Disaggregation = "auto"
     slo: Slo = Slo()
+    max_queued_requests: int = 1024
+    max_queued_tokens: int = 1 << 20
+    refuse_late_requests: bool = False
+    log_requests: bool = True
+    otlp_traces_endpoint: str | None = None
     api_key: str | None = field(default=None, repr=False)

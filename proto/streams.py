@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterable, Awaitable, Callable
 from contextlib import suppress
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import grpc
 
@@ -33,6 +33,11 @@ SERVER_OPTIONS = [
     ("grpc.http2.min_ping_interval_without_data_ms", 10_000),
     ("grpc.so_reuseport", 0),
 ]
+
+
+async def accept(context: grpc.aio.ServicerContext[Any, Any]) -> None:
+    """Send the headers now. With a first write that is then cancelled, gRPC sends them twice."""
+    await context.send_initial_metadata(())
 
 
 async def duplex(

@@ -8,7 +8,7 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Request(_message.Message):
-    __slots__ = ("seq_id", "choice", "prompt_ids", "output_ids", "sampling", "cache_salt", "priority", "arrival_s")
+    __slots__ = ("seq_id", "choice", "prompt_ids", "output_ids", "sampling", "cache_salt", "priority", "arrival_s", "waited_s")
     SEQ_ID_FIELD_NUMBER: _ClassVar[int]
     CHOICE_FIELD_NUMBER: _ClassVar[int]
     PROMPT_IDS_FIELD_NUMBER: _ClassVar[int]
@@ -17,6 +17,7 @@ class Request(_message.Message):
     CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
     PRIORITY_FIELD_NUMBER: _ClassVar[int]
     ARRIVAL_S_FIELD_NUMBER: _ClassVar[int]
+    WAITED_S_FIELD_NUMBER: _ClassVar[int]
     seq_id: int
     choice: int
     prompt_ids: _containers.RepeatedScalarFieldContainer[int]
@@ -25,7 +26,8 @@ class Request(_message.Message):
     cache_salt: str
     priority: int
     arrival_s: float
-    def __init__(self, seq_id: _Optional[int] = ..., choice: _Optional[int] = ..., prompt_ids: _Optional[_Iterable[int]] = ..., output_ids: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., cache_salt: _Optional[str] = ..., priority: _Optional[int] = ..., arrival_s: _Optional[float] = ...) -> None: ...
+    waited_s: float
+    def __init__(self, seq_id: _Optional[int] = ..., choice: _Optional[int] = ..., prompt_ids: _Optional[_Iterable[int]] = ..., output_ids: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., cache_salt: _Optional[str] = ..., priority: _Optional[int] = ..., arrival_s: _Optional[float] = ..., waited_s: _Optional[float] = ...) -> None: ...
 
 class Sampling(_message.Message):
     __slots__ = ("max_tokens", "min_tokens", "stop_token_ids", "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "frequency_penalty", "presence_penalty", "logit_bias", "seed", "logprobs", "num_token_ids")
@@ -101,12 +103,14 @@ class Peer(_message.Message):
     def __init__(self, worker_id: _Optional[str] = ..., address: _Optional[str] = ...) -> None: ...
 
 class Resume(_message.Message):
-    __slots__ = ("seq_id", "token_ids")
+    __slots__ = ("seq_id", "token_ids", "waited_s")
     SEQ_ID_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    WAITED_S_FIELD_NUMBER: _ClassVar[int]
     seq_id: int
     token_ids: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, seq_id: _Optional[int] = ..., token_ids: _Optional[_Iterable[int]] = ...) -> None: ...
+    waited_s: float
+    def __init__(self, seq_id: _Optional[int] = ..., token_ids: _Optional[_Iterable[int]] = ..., waited_s: _Optional[float] = ...) -> None: ...
 
 class Cancel(_message.Message):
     __slots__ = ("seq_id",)
@@ -115,32 +119,78 @@ class Cancel(_message.Message):
     def __init__(self, seq_id: _Optional[int] = ...) -> None: ...
 
 class Report(_message.Message):
-    __slots__ = ("load", "totals", "outputs", "notices", "transfer_s")
+    __slots__ = ("load", "totals", "outputs", "notices", "progress", "deliveries", "costs", "cached", "evicted")
     LOAD_FIELD_NUMBER: _ClassVar[int]
     TOTALS_FIELD_NUMBER: _ClassVar[int]
     OUTPUTS_FIELD_NUMBER: _ClassVar[int]
     NOTICES_FIELD_NUMBER: _ClassVar[int]
-    TRANSFER_S_FIELD_NUMBER: _ClassVar[int]
+    PROGRESS_FIELD_NUMBER: _ClassVar[int]
+    DELIVERIES_FIELD_NUMBER: _ClassVar[int]
+    COSTS_FIELD_NUMBER: _ClassVar[int]
+    CACHED_FIELD_NUMBER: _ClassVar[int]
+    EVICTED_FIELD_NUMBER: _ClassVar[int]
     load: Load
     totals: Totals
     outputs: _containers.RepeatedCompositeFieldContainer[Output]
     notices: _containers.RepeatedCompositeFieldContainer[Notice]
-    transfer_s: _containers.RepeatedScalarFieldContainer[float]
-    def __init__(self, load: _Optional[_Union[Load, _Mapping]] = ..., totals: _Optional[_Union[Totals, _Mapping]] = ..., outputs: _Optional[_Iterable[_Union[Output, _Mapping]]] = ..., notices: _Optional[_Iterable[_Union[Notice, _Mapping]]] = ..., transfer_s: _Optional[_Iterable[float]] = ...) -> None: ...
+    progress: _containers.RepeatedCompositeFieldContainer[Progress]
+    deliveries: _containers.RepeatedCompositeFieldContainer[Delivery]
+    costs: Costs
+    cached: _containers.RepeatedScalarFieldContainer[bytes]
+    evicted: _containers.RepeatedScalarFieldContainer[bytes]
+    def __init__(self, load: _Optional[_Union[Load, _Mapping]] = ..., totals: _Optional[_Union[Totals, _Mapping]] = ..., outputs: _Optional[_Iterable[_Union[Output, _Mapping]]] = ..., notices: _Optional[_Iterable[_Union[Notice, _Mapping]]] = ..., progress: _Optional[_Iterable[_Union[Progress, _Mapping]]] = ..., deliveries: _Optional[_Iterable[_Union[Delivery, _Mapping]]] = ..., costs: _Optional[_Union[Costs, _Mapping]] = ..., cached: _Optional[_Iterable[bytes]] = ..., evicted: _Optional[_Iterable[bytes]] = ...) -> None: ...
+
+class Progress(_message.Message):
+    __slots__ = ("seq_id", "num_computed_tokens")
+    SEQ_ID_FIELD_NUMBER: _ClassVar[int]
+    NUM_COMPUTED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    seq_id: int
+    num_computed_tokens: int
+    def __init__(self, seq_id: _Optional[int] = ..., num_computed_tokens: _Optional[int] = ...) -> None: ...
+
+class Delivery(_message.Message):
+    __slots__ = ("receiver_id", "num_bytes", "in_flight_s")
+    RECEIVER_ID_FIELD_NUMBER: _ClassVar[int]
+    NUM_BYTES_FIELD_NUMBER: _ClassVar[int]
+    IN_FLIGHT_S_FIELD_NUMBER: _ClassVar[int]
+    receiver_id: str
+    num_bytes: int
+    in_flight_s: float
+    def __init__(self, receiver_id: _Optional[str] = ..., num_bytes: _Optional[int] = ..., in_flight_s: _Optional[float] = ...) -> None: ...
+
+class Costs(_message.Message):
+    __slots__ = ("step_s", "token_s", "pair_s", "context_s", "sample_s", "margin", "median_error")
+    STEP_S_FIELD_NUMBER: _ClassVar[int]
+    TOKEN_S_FIELD_NUMBER: _ClassVar[int]
+    PAIR_S_FIELD_NUMBER: _ClassVar[int]
+    CONTEXT_S_FIELD_NUMBER: _ClassVar[int]
+    SAMPLE_S_FIELD_NUMBER: _ClassVar[int]
+    MARGIN_FIELD_NUMBER: _ClassVar[int]
+    MEDIAN_ERROR_FIELD_NUMBER: _ClassVar[int]
+    step_s: float
+    token_s: float
+    pair_s: float
+    context_s: float
+    sample_s: float
+    margin: float
+    median_error: float
+    def __init__(self, step_s: _Optional[float] = ..., token_s: _Optional[float] = ..., pair_s: _Optional[float] = ..., context_s: _Optional[float] = ..., sample_s: _Optional[float] = ..., margin: _Optional[float] = ..., median_error: _Optional[float] = ...) -> None: ...
 
 class Load(_message.Message):
-    __slots__ = ("running", "waiting", "blocks_held", "blocks_total", "block_size")
+    __slots__ = ("running", "waiting", "blocks_held", "blocks_total", "block_size", "slots_total")
     RUNNING_FIELD_NUMBER: _ClassVar[int]
     WAITING_FIELD_NUMBER: _ClassVar[int]
     BLOCKS_HELD_FIELD_NUMBER: _ClassVar[int]
     BLOCKS_TOTAL_FIELD_NUMBER: _ClassVar[int]
     BLOCK_SIZE_FIELD_NUMBER: _ClassVar[int]
+    SLOTS_TOTAL_FIELD_NUMBER: _ClassVar[int]
     running: int
     waiting: int
     blocks_held: int
     blocks_total: int
     block_size: int
-    def __init__(self, running: _Optional[int] = ..., waiting: _Optional[int] = ..., blocks_held: _Optional[int] = ..., blocks_total: _Optional[int] = ..., block_size: _Optional[int] = ...) -> None: ...
+    slots_total: int
+    def __init__(self, running: _Optional[int] = ..., waiting: _Optional[int] = ..., blocks_held: _Optional[int] = ..., blocks_total: _Optional[int] = ..., block_size: _Optional[int] = ..., slots_total: _Optional[int] = ...) -> None: ...
 
 class Totals(_message.Message):
     __slots__ = ("prompt_tokens_computed", "prefix_cache_queries", "prefix_cache_hits", "preemptions", "kv_bytes_received")
@@ -157,7 +207,7 @@ class Totals(_message.Message):
     def __init__(self, prompt_tokens_computed: _Optional[int] = ..., prefix_cache_queries: _Optional[int] = ..., prefix_cache_hits: _Optional[int] = ..., preemptions: _Optional[int] = ..., kv_bytes_received: _Optional[int] = ...) -> None: ...
 
 class Output(_message.Message):
-    __slots__ = ("seq_id", "index", "tokens", "finish", "prefill")
+    __slots__ = ("seq_id", "index", "tokens", "finish")
     class Finish(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         UNFINISHED: _ClassVar[Output.Finish]
@@ -170,13 +220,11 @@ class Output(_message.Message):
     INDEX_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     FINISH_FIELD_NUMBER: _ClassVar[int]
-    PREFILL_FIELD_NUMBER: _ClassVar[int]
     seq_id: int
     index: int
     tokens: _containers.RepeatedCompositeFieldContainer[Token]
     finish: Output.Finish
-    prefill: Prefill
-    def __init__(self, seq_id: _Optional[int] = ..., index: _Optional[int] = ..., tokens: _Optional[_Iterable[_Union[Token, _Mapping]]] = ..., finish: _Optional[_Union[Output.Finish, str]] = ..., prefill: _Optional[_Union[Prefill, _Mapping]] = ...) -> None: ...
+    def __init__(self, seq_id: _Optional[int] = ..., index: _Optional[int] = ..., tokens: _Optional[_Iterable[_Union[Token, _Mapping]]] = ..., finish: _Optional[_Union[Output.Finish, str]] = ...) -> None: ...
 
 class Token(_message.Message):
     __slots__ = ("id", "logprob", "top_ids", "top_logprobs")
@@ -190,16 +238,6 @@ class Token(_message.Message):
     top_logprobs: _containers.RepeatedScalarFieldContainer[float]
     def __init__(self, id: _Optional[int] = ..., logprob: _Optional[float] = ..., top_ids: _Optional[_Iterable[int]] = ..., top_logprobs: _Optional[_Iterable[float]] = ...) -> None: ...
 
-class Prefill(_message.Message):
-    __slots__ = ("cached_tokens", "queued_s", "computed_s")
-    CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
-    QUEUED_S_FIELD_NUMBER: _ClassVar[int]
-    COMPUTED_S_FIELD_NUMBER: _ClassVar[int]
-    cached_tokens: int
-    queued_s: float
-    computed_s: float
-    def __init__(self, cached_tokens: _Optional[int] = ..., queued_s: _Optional[float] = ..., computed_s: _Optional[float] = ...) -> None: ...
-
 class Notice(_message.Message):
     __slots__ = ("seq_id", "kind", "reason")
     class Kind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
@@ -209,11 +247,13 @@ class Notice(_message.Message):
         YIELDED: _ClassVar[Notice.Kind]
         BROKEN: _ClassVar[Notice.Kind]
         FAILED: _ClassVar[Notice.Kind]
+        PREEMPTED: _ClassVar[Notice.Kind]
     UNSPECIFIED: Notice.Kind
     PARKED: Notice.Kind
     YIELDED: Notice.Kind
     BROKEN: Notice.Kind
     FAILED: Notice.Kind
+    PREEMPTED: Notice.Kind
     SEQ_ID_FIELD_NUMBER: _ClassVar[int]
     KIND_FIELD_NUMBER: _ClassVar[int]
     REASON_FIELD_NUMBER: _ClassVar[int]
@@ -264,13 +304,15 @@ class Frame(_message.Message):
     def __init__(self, start: _Optional[int] = ..., end: _Optional[int] = ..., head_start: _Optional[int] = ..., head_end: _Optional[int] = ..., data: _Optional[bytes] = ...) -> None: ...
 
 class Receipt(_message.Message):
-    __slots__ = ("held", "pending", "yielded", "refused")
+    __slots__ = ("held", "pending", "yielded", "refused", "arrived")
     HELD_FIELD_NUMBER: _ClassVar[int]
     PENDING_FIELD_NUMBER: _ClassVar[int]
     YIELDED_FIELD_NUMBER: _ClassVar[int]
     REFUSED_FIELD_NUMBER: _ClassVar[int]
+    ARRIVED_FIELD_NUMBER: _ClassVar[int]
     held: int
     pending: bool
     yielded: bool
     refused: str
-    def __init__(self, held: _Optional[int] = ..., pending: _Optional[bool] = ..., yielded: _Optional[bool] = ..., refused: _Optional[str] = ...) -> None: ...
+    arrived: int
+    def __init__(self, held: _Optional[int] = ..., pending: _Optional[bool] = ..., yielded: _Optional[bool] = ..., refused: _Optional[str] = ..., arrived: _Optional[int] = ...) -> None: ...

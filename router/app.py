@@ -17,11 +17,11 @@ def create_app(router: Router) -> FastAPI:
     if router.settings.api_key:
         app.add_middleware(RequireApiKey, api_key=router.settings.api_key)
 
-    @app.get("/live")
+    @app.api_route("/live", methods=["GET", "HEAD"])
     async def live() -> Response:
         return json_response({"status": "alive"})
 
-    @app.get("/health")
+    @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:
         router.check_accepting()
         return json_response({"status": "ok"})

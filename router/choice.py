@@ -1,46 +1,90 @@
 """One answer that a client is waiting for. A request has `n` of them for each of its prompts."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from twinpool.proto import worker_pb2 as pb
+from twinpool.proto.block_hash import BlockHash, HashChain
 from twinpool.proto.sampling import SamplingParams
+from twinpool.router.timeline import Timeline
+
+
+class Prompt:
+    """What the choices of one prompt share."""
+
+    def __init__(self, token_ids: list[int], cache_salt: str = "") -> None:
+        self.token_ids = token_ids
+        self.cache_salt = cache_salt
+        self._chains: dict[int, HashChain] = {}
+
+    def __len__(self) -> int:
+        return len(self.token_ids)
+
+    def block_hashes(self, block_size: int) -> Iterator[BlockHash]:
+        if block_size not in self._chains:
+            self._chains[block_size] = HashChain(self.token_ids, self.cache_salt, block_size)
+        return self._chains[block_size].blocks(0, len(self) // block_size)
+
+
+@dataclass(frozen=True)
+class Route:
+    """Where a choice was sent, and why."""
+
+    prefill_worker: str
+    decode_worker: str
+    reason: str
+    predicted_ttft_s: float
+
+    @property
+    def kind(self) -> str:
+        return "local" if self.prefill_worker == self.decode_worker else "split"
 
 
 @dataclass(eq=False)
 class Choice:
     """Its tokens and settings are all that is needed to go on with it on any worker."""
 
-    prompt_ids: list[int]
+    prompt: Prompt
     params: SamplingParams
     arrival_s: float
     index: int = 0  # among the choices of its prompt
     priority: int = 0
-    cache_salt: str = ""
     output_ids: list[int] = field(default_factory=list)
 
-    prefill: pb.Prefill = field(default_factory=pb.Prefill)
+    route: Route | None = None  # of its first attempt
+    num_rebuilds: int = 0
+    num_cached_tokens: int | None = None  # known once its prefill has started
     first_token_s: float | None = None
     last_token_s: float | None = None
     longest_gap_s: float = 0.0
+    timeline: Timeline = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.timeline = Timeline(self.arrival_s)
 
     @property
     def num_tokens(self) -> int:
-        return len(self.prompt_ids) + len(self.output_ids)
+        return len(self.prompt) + len(self.output_ids)
 
     @property
     def num_tokens_left(self) -> int:
         return self.params.max_tokens - len(self.output_ids)
 
-    def to_wire(self, seq_id: int) -> pb.Request:
+    def waited_s(self, now: float) -> float:
+        """For its next token."""
+        return now - (self.arrival_s if self.last_token_s is None else self.last_token_s)
+
+    def to_wire(self, seq_id: int, now: float) -> pb.Request:
         return pb.Request(
             seq_id=seq_id,
             choice=self.index,
-            prompt_ids=self.prompt_ids,
+            prompt_ids=self.prompt.token_ids,
             output_ids=self.output_ids,
             sampling=self.params.to_wire(),
-            cache_salt=self.cache_salt,
+            cache_salt=self.prompt.cache_salt,
             priority=self.priority,
             arrival_s=self.arrival_s,
+            waited_s=self.waited_s(now),
         )
 
     def accept(self, output: pb.Output, now: float) -> float | None:
@@ -49,7 +93,6 @@ class Choice:
         previous, self.last_token_s = self.last_token_s, now
         if previous is None:
             self.first_token_s = now
-            self.prefill.CopyFrom(output.prefill)
             return None
         self.longest_gap_s = max(self.longest_gap_s, now - previous)
         return now - previous

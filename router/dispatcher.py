@@ -1,8 +1,6 @@
 """The life of every choice: the router alone says which worker owns a sequence.
 
-Each placement of a choice is an attempt with an id of its own. A split attempt begins on the
-prefill worker, and passes to the decode worker when the router has both the sender's token and the
-receiver's word that the KV is parked, in either order. Whatever else happens to an attempt, the
+Each placement of a choice is an attempt with an id of its own. Whatever goes wrong with one, the
 answer is the same: cancel it on both sides, and start another from the choice's tokens.
 """
 
@@ -11,10 +9,13 @@ from dataclasses import dataclass, field
 from itertools import count
 
 from twinpool.proto import worker_pb2 as pb
-from twinpool.proto.settings import Disaggregation, WorkerInfo
-from twinpool.router.choice import Choice
+from twinpool.proto.settings import RouterSettings, WorkerInfo
+from twinpool.router.admission import Backlog, overloaded, size_of
+from twinpool.router.attempt import Attempt
+from twinpool.router.choice import Choice, Route
 from twinpool.router.errors import ApiError
-from twinpool.router.placement import Placement, WorkerView, place
+from twinpool.router.placement import Placement, Placer
+from twinpool.router.worker_view import WorkerView
 
 MAX_SPLIT_FAILURES = 2  # after these, a choice is computed where it is decoded
 MAX_FAILURES = 5
@@ -42,8 +43,7 @@ class Fail:
 
 @dataclass(frozen=True, slots=True)
 class Placed:
-    choice: Choice
-    placement: Placement
+    route: Route
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,37 +55,22 @@ class Rebuilt:
 Action = Send | Deliver | Fail | Placed | Rebuilt
 
 
-@dataclass(eq=False)
-class _Attempt:
-    id: int
-    choice: Choice
-    placement: Placement
-    owner: WorkerView  # the only worker whose tokens are accepted
-    num_tokens: int  # that the choice had at the start
-    has_token: bool = False
-    is_parked: bool = False
-
-    @property
-    def workers(self) -> list[WorkerView]:
-        """Those that may hold something for it."""
-        return list(dict.fromkeys((self.owner, self.placement.decode)))
-
-
 @dataclass
 class _Life:
     followers: list[Choice] = field(default_factory=list)
-    attempt: _Attempt | None = None
-    was_placed: bool = False
+    attempt: Attempt | None = None
     num_failures: int = 0
 
 
 class Dispatcher:
-    def __init__(self, mode: Disaggregation, first_attempt_id: int) -> None:
-        self._mode = mode
+    def __init__(self, settings: RouterSettings, first_attempt_id: int) -> None:
+        self._settings = settings
+        self._placer = Placer(settings.slo, settings.checkpoint.shape.kv_bytes_per_token)
         self._attempt_ids = count(first_attempt_id)
         self.workers: dict[str, WorkerView] = {}
+        self.backlog = Backlog(settings)
         self._lives: dict[Choice, _Life] = {}
-        self._attempts: dict[int, _Attempt] = {}
+        self._attempts: dict[int, Attempt] = {}
         self._unplaced: dict[Choice, float] = {}  # with their deadlines
         self._actions: list[Action] = []
 
@@ -97,31 +82,46 @@ class Dispatcher:
         actions, self._actions = self._actions, []
         return actions
 
-    def submit(self, choices: Sequence[Choice], now: float) -> None:
-        """Start the choices of one prompt. The first goes ahead, so the rest find it cached."""
-        leader, *followers = choices
-        self._lives.update({choice: _Life() for choice in followers})
-        self._lives[leader] = _Life(followers)
-        self._start(leader, now)
+    def check_room(self, num_choices: int, num_tokens: int) -> None:
+        if objection := self.backlog.objection(num_choices, num_tokens):
+            raise overloaded(objection, self.workers.values())
+
+    def submit(self, prompts: Sequence[Sequence[Choice]], now: float) -> None:
+        """Start a request, given the choices of each prompt, or raise a 429 and start nothing."""
+        self.check_room(*size_of(prompts))
+        if self._settings.refuse_late_requests:
+            self._check_on_time(prompts[0][0], now)
+        # A prompt's first choice goes ahead, so that the others find it cached.
+        for leader, *followers in prompts:
+            self.backlog.add((leader, *followers))
+            self._lives.update({choice: _Life() for choice in followers})
+            self._lives[leader] = _Life(followers)
+            self._start(leader, now)
 
     def cancel(self, choices: Sequence[Choice], now: float) -> None:
         # Followers go first, or the end of their leader would start them.
         for choice in reversed(choices):
             self._end(choice, now)
 
-    def attach(self, info: WorkerInfo, now: float) -> None:
-        self.workers[info.id] = WorkerView(info)
+    def attach(self, info: WorkerInfo, snapshot: pb.Report, now: float) -> None:
+        worker = self.workers[info.id] = WorkerView(info)
+        worker.update(snapshot)
         for choice in list(self._unplaced):
             self._start(choice, now)
 
     def detach(self, worker_id: str, now: float) -> None:
         worker = self.workers.pop(worker_id)
+        for other in self.workers.values():
+            other.links.pop(worker_id, None)
         for attempt in [each for each in self._attempts.values() if worker in each.workers]:
             self._rebuild(attempt, f"worker {worker_id} is gone", now)
 
     def on_report(self, worker_id: str, report: pb.Report, now: float) -> None:
         worker = self.workers[worker_id]
-        worker.load = report.load
+        worker.update(report)
+        for progress in report.progress:
+            if attempt := self._attempts.get(progress.seq_id):
+                attempt.on_progress(worker, progress.num_computed_tokens, now)
         for output in report.outputs:
             attempt = self._attempts.get(output.seq_id)
             if attempt and attempt.owner is worker:
@@ -137,48 +137,61 @@ class Dispatcher:
         for choice in [each for each, deadline in self._unplaced.items() if now >= deadline]:
             self._fail(choice, ApiError(503, f"no worker was ready in {WORKER_WAIT_S:g} s"), now)
 
+    def _check_on_time(self, choice: Choice, now: float) -> None:
+        placement = self._place(choice, 0, now)
+        if placement and (placement.option.prefill.is_late or placement.option.prefill.num_misses):
+            predicted_s = placement.route.predicted_ttft_s
+            target_s = self._settings.slo.ttft_s(len(choice.prompt))
+            objection = (
+                f"the first token would take {predicted_s:.1f} s, against {target_s:.1f} s"
+                if placement.option.prefill.is_late
+                else "this request would make an earlier one miss its target"
+            )
+            raise overloaded(objection, self.workers.values())
+
+    def _place(self, choice: Choice, num_failures: int, now: float) -> Placement | None:
+        mode = self._settings.disaggregation if num_failures < MAX_SPLIT_FAILURES else "never"
+        return self._placer.place(choice, self.workers.values(), mode, now)
+
     def _start(self, choice: Choice, now: float) -> None:
         life = self._lives[choice]
-        mode = self._mode if life.num_failures < MAX_SPLIT_FAILURES else "never"
-        placement = place(choice, self.workers.values(), mode)
+        placement = self._place(choice, life.num_failures, now)
         if placement is None:
             self._unplaced.setdefault(choice, now + WORKER_WAIT_S)
             return
         self._unplaced.pop(choice, None)
-        seq_id = next(self._attempt_ids)
-        attempt = _Attempt(seq_id, choice, placement, placement.prefill, choice.num_tokens)
-        life.attempt = self._attempts[seq_id] = attempt
-        placement.prefill.num_prefill_tokens += attempt.num_tokens
-        placement.decode.num_decoding += 1
+        attempt = life.attempt = Attempt(next(self._attempt_ids), choice, placement.option)
+        self._attempts[attempt.id] = attempt
+        self._send(attempt.owner, attempt.submit(now))
+        if choice.route is None:
+            choice.route = placement.route
+            self._actions.append(Placed(placement.route))
 
-        submit = pb.Submit(request=choice.to_wire(seq_id))
-        if placement.is_split:
-            peer = placement.decode.info
-            submit.hand_off_to.CopyFrom(pb.Peer(worker_id=peer.id, address=peer.address))
-        self._send(placement.prefill, pb.Command(submit=submit))
-        if not life.was_placed:
-            life.was_placed = True
-            self._actions.append(Placed(choice, placement))
-
-    def _on_output(self, attempt: _Attempt, output: pb.Output, now: float) -> None:
+    def _on_output(self, attempt: Attempt, output: pb.Output, now: float) -> None:
         choice = attempt.choice
         if output.index != len(choice.output_ids):
             self._rebuild(attempt, f"token {output.index} came out of turn", now)
             return
         self._actions.append(Deliver(choice, output, choice.accept(output, now)))
         if output.finish:
+            self._placer.note_answer(len(choice.output_ids))
             self._end(choice, now)
-        elif not attempt.has_token:
-            attempt.has_token = True
-            attempt.placement.prefill.num_prefill_tokens -= attempt.num_tokens
-            self._resume_if_ready(attempt)
+            return
+        if attempt.is_decoding:
+            self._lives[choice].num_failures = 0
+        if resume := attempt.on_tokens(now):
+            self._send(attempt.owner, resume)
+        if output.index == 0:
+            self.backlog.discard(choice)
             self._start_followers(self._lives[choice], now)
 
-    def _on_notice(self, attempt: _Attempt, notice: pb.Notice, now: float) -> None:
+    def _on_notice(self, attempt: Attempt, notice: pb.Notice, now: float) -> None:
         match notice.kind:
             case pb.Notice.PARKED:
-                attempt.is_parked = True
-                self._resume_if_ready(attempt)
+                if resume := attempt.on_parked(now):
+                    self._send(attempt.owner, resume)
+            case pb.Notice.PREEMPTED:
+                attempt.choice.timeline.enter("memory", now)
             case pb.Notice.YIELDED:
                 self._rebuild(attempt, "it gave way to an older sequence", now, is_failure=False)
             case pb.Notice.BROKEN:
@@ -186,23 +199,17 @@ class Dispatcher:
             case _:
                 self._fail(attempt.choice, ApiError(500, notice.reason), now)
 
-    def _resume_if_ready(self, attempt: _Attempt) -> None:
-        if attempt.has_token and attempt.is_parked:
-            choice = attempt.choice
-            sampled = choice.output_ids[attempt.num_tokens - len(choice.prompt_ids) :]
-            attempt.owner = attempt.placement.decode
-            resume = pb.Resume(seq_id=attempt.id, token_ids=sampled)
-            self._send(attempt.owner, pb.Command(resume=resume))
-
-    def _rebuild(self, attempt: _Attempt, reason: str, now: float, is_failure: bool = True) -> None:
+    def _rebuild(self, attempt: Attempt, reason: str, now: float, is_failure: bool = True) -> None:
         choice = attempt.choice
         life = self._lives[choice]
         self._abandon(life)
         life.num_failures += is_failure
         if life.num_failures >= MAX_FAILURES:
-            message = f"gave up after {MAX_FAILURES} failed attempts; in the last, {reason}"
+            message = f"gave up after {MAX_FAILURES} failures in a row; in the last, {reason}"
             self._fail(choice, ApiError(500, message), now)
         else:
+            choice.num_rebuilds += 1
+            choice.timeline.enter("queue", now)
             self._actions.append(Rebuilt(choice, reason))
             self._start(choice, now)
 
@@ -212,6 +219,7 @@ class Dispatcher:
 
     def _end(self, choice: Choice, now: float) -> None:
         if life := self._lives.pop(choice, None):
+            self.backlog.discard(choice)
             self._unplaced.pop(choice, None)
             self._abandon(life)
             self._start_followers(life, now)
@@ -227,9 +235,7 @@ class Dispatcher:
         if attempt is None:
             return
         del self._attempts[attempt.id]
-        attempt.placement.decode.num_decoding -= 1
-        if not attempt.has_token:
-            attempt.placement.prefill.num_prefill_tokens -= attempt.num_tokens
+        attempt.unbook()
         for worker in attempt.workers:
             self._send(worker, pb.Command(cancel=pb.Cancel(seq_id=attempt.id)))
 

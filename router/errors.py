@@ -2,16 +2,24 @@
 
 from typing import Any
 
+_UNAVAILABLE_RETRY_S = 5
+
 
 class ApiError(Exception):
     def __init__(
-        self, status: int, message: str, param: str | None = None, code: str | None = None
+        self,
+        status: int,
+        message: str,
+        param: str | None = None,
+        code: str | None = None,
+        retry_after_s: int | None = None,
     ) -> None:
         super().__init__(message)
         self.status = status
         self.message = message
         self.param = param
         self.code = code
+        self.retry_after_s = retry_after_s or (_UNAVAILABLE_RETRY_S if status == 503 else None)
 
     def body(self) -> dict[str, Any]:
         """OpenAI's error object."""

@@ -14,6 +14,7 @@ from twinpool.router.dispatcher import Action, Deliver, Dispatcher, Fail, Placed
 from twinpool.router.errors import ApiError
 from twinpool.router.link import WorkerLink
 from twinpool.router.metrics import Metrics
+from twinpool.router.status import cluster_status
 
 Listener = Callable[[Deliver | Fail], None]
 _TICK_S = 1.0
@@ -25,7 +26,7 @@ class Fleet:
         self._metrics = metrics
         self._router_id = secrets.token_hex(8)
         # A random start keeps the attempt ids of different routers apart.
-        self._dispatcher = Dispatcher(settings.disaggregation, secrets.randbits(63))
+        self._dispatcher = Dispatcher(settings, secrets.randbits(63))
         self._max_model_len = self.max_sequence_len = settings.max_model_len
         self._workers: dict[str, WorkerInfo] = {}
         self._links: dict[str, WorkerLink] = {}
@@ -46,10 +47,13 @@ class Fleet:
             elif info.address and info.id not in self._links:
                 self._links[info.id] = WorkerLink(self._router_id, info.id, info.address, self)
 
-    def submit(self, choices: Sequence[Choice], listener: Listener) -> None:
-        """Start the choices of one prompt. The listener hears of each until `cancel`."""
-        self._listeners.update(dict.fromkeys(choices, listener))
-        self._dispatcher.submit(choices, monotonic())
+    def check_room(self, num_choices: int) -> None:
+        self._dispatcher.check_room(num_choices, num_tokens=1)
+
+    def submit(self, prompts: Sequence[Sequence[Choice]], listener: Listener) -> None:
+        """Start a request, or raise a 429. The listener hears of each choice until `cancel`."""
+        self._dispatcher.submit(prompts, monotonic())
+        self._listeners.update({choice: listener for choices in prompts for choice in choices})
         self._flush()
 
     def cancel(self, choices: Sequence[Choice]) -> None:
@@ -59,8 +63,8 @@ class Fleet:
         self._flush()
 
     def fail_all(self, error: ApiError) -> None:
-        for choice, listener in list(self._listeners.items()):
-            listener(Fail(choice, error))
+        for choice in list(self._listeners):
+            self._perform(Fail(choice, error))
 
     async def run(self) -> None:
         try:
@@ -72,12 +76,9 @@ class Fleet:
             for link in self._links.values():
                 link.close()
 
-    def worker_statuses(self) -> list[dict[str, Any]]:
-        views = self._dispatcher.workers
-        return [
-            _status(info, views[info.id].load if info.id in views else pb.Load())
-            for info in self._workers.values()
-        ]
+    def status(self) -> dict[str, Any]:
+        workers = cluster_status(self._workers.values(), self._dispatcher.workers)
+        return {"queued": self._dispatcher.backlog.size, **workers}
 
     def render_metrics(self) -> bytes:
         loads = [view.load for view in self._dispatcher.workers.values()]
@@ -87,8 +88,9 @@ class Fleet:
         now, info = monotonic(), self._workers[worker_id]
         is_snapshot = worker_id not in self._dispatcher.workers
         if is_snapshot:
-            self._dispatcher.attach(info, now)
-        self._dispatcher.on_report(worker_id, report, now)
+            self._dispatcher.attach(info, report, now)
+        else:
+            self._dispatcher.on_report(worker_id, report, now)
         self._metrics.on_report(info, report)
         if is_snapshot:
             self._on_attached()
@@ -126,22 +128,8 @@ class Fleet:
                     listener(action)
             case Send(worker_id, command):
                 self._links[worker_id].send(command)
-            case Placed(_, placement):
-                self._metrics.on_placed(placement)
+            case Placed(route):
+                self._metrics.on_placed(route)
             case Rebuilt(_, reason):
                 log.warning("rebuilding a sequence: %s", reason)
                 self._metrics.on_rebuilt()
-
-
-def _status(info: WorkerInfo, load: pb.Load) -> dict[str, Any]:
-    return {
-        "id": info.id,
-        "pool": info.pool,
-        "state": info.state,
-        "node": info.node,
-        "pid": info.pid,
-        "running": load.running,
-        "waiting": load.waiting,
-        "blocks_held": load.blocks_held,
-        "blocks_total": load.blocks_total,
-    }

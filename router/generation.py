@@ -1,8 +1,10 @@
 """One request's choices as they are written: tokens from the fleet in, text for an API out."""
 
 import asyncio
+import math
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass, field
+from time import monotonic
 from types import TracebackType
 from typing import Self
 
@@ -12,10 +14,22 @@ from twinpool.router.dispatcher import Deliver, Fail
 from twinpool.router.errors import ApiError
 from twinpool.router.fleet import Fleet
 from twinpool.router.metrics import Metrics
+from twinpool.router.records import Origin, Record, Records
 from twinpool.router.text.detokenizer import Detokenizer
 from twinpool.router.text.vocabulary import Vocabulary
 
+MAX_UNREAD_TOKENS = 16384  # of a stream, beyond what the sockets hold
 _FINISH_REASONS = {pb.Output.STOP: "stop", pb.Output.LENGTH: "length"}
+
+
+@dataclass(frozen=True)
+class Services:
+    """What all generations share."""
+
+    fleet: Fleet
+    metrics: Metrics
+    records: Records
+    vocabulary: Vocabulary
 
 
 @dataclass(frozen=True)
@@ -27,7 +41,11 @@ class TextSettings:
 
 @dataclass(frozen=True, slots=True)
 class Piece:
-    token: pb.Token
+    """One token. It refers to no message, which would keep a whole report in memory."""
+
+    token_id: int
+    logprob: float
+    top: tuple[tuple[int, float], ...]
     data: bytes  # what it adds to the text: nothing, if it is a hidden special token
     offset: int  # in characters
 
@@ -66,15 +84,16 @@ class Generation:
 
     def __init__(
         self,
-        fleet: Fleet,
-        metrics: Metrics,
-        vocabulary: Vocabulary,
+        services: Services,
+        origin: Origin,
         prompts: Sequence[Sequence[Choice]],
         settings: TextSettings,
     ) -> None:
-        self._fleet = fleet
-        self._metrics = metrics
-        self._vocabulary = vocabulary
+        self._fleet = services.fleet
+        self._metrics = services.metrics
+        self._records = services.records
+        self._vocabulary = services.vocabulary
+        self._origin = origin
         self._prompts = prompts
         self._settings = settings
         self._unfinished = {
@@ -82,46 +101,43 @@ class Generation:
             for index, choice in enumerate(choice for choices in prompts for choice in choices)
         }
         self._num_output_tokens = 0
+        self._most_tokens = math.inf  # that may be written before the client reads again
         self._unread: dict[int, Delta] = {}
         self._error: ApiError | None = None
         self._has_news = asyncio.Event()
 
     def __enter__(self) -> Self:
-        for choices in self._prompts:
-            self._fleet.submit(choices, self._on_event)
+        self._fleet.submit(self._prompts, self._on_event)
         return self
 
     def __exit__(
         self, kind: type | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
-        self._fleet.cancel(list(self._unfinished))
-        for choice in self._unfinished:
-            self._metrics.on_finished(choice, "error" if self._error else "abort")
+        self._finish(list(self._unfinished), "abort")
 
     async def stream(self) -> AsyncIterator[list[Delta]]:
         while self._unfinished or self._unread:
+            self._most_tokens = self._num_output_tokens + MAX_UNREAD_TOKENS
             if self._unread:
                 yield self._read()
-            elif self._error:
-                raise self._error
             else:
-                self._has_news.clear()
-                await self._has_news.wait()
+                await self._news()
+        if self._error:
+            raise self._error
 
     async def whole(self) -> list[Delta]:
         """One delta for each choice, in order, holding all of it."""
         while self._unfinished:
-            if self._error:
-                raise self._error
-            self._has_news.clear()
-            await self._has_news.wait()
+            await self._news()
+        if self._error:
+            raise self._error
         return sorted(self._read(), key=lambda delta: delta.index)
 
     def usage(self) -> Usage:
         leaders = [choices[0] for choices in self._prompts]
         return Usage(
-            prompt_tokens=sum(len(choice.prompt_ids) for choice in leaders),
-            cached_tokens=sum(choice.prefill.cached_tokens for choice in leaders),
+            prompt_tokens=sum(len(choice.prompt) for choice in leaders),
+            cached_tokens=sum(choice.num_cached_tokens or 0 for choice in leaders),
             completion_tokens=self._num_output_tokens,
         )
 
@@ -129,11 +145,17 @@ class Generation:
         deltas, self._unread = self._unread, {}
         return list(deltas.values())
 
+    async def _news(self) -> None:
+        self._has_news.clear()
+        await self._has_news.wait()
+
     def _on_event(self, event: Deliver | Fail) -> None:
         self._has_news.set()
         if isinstance(event, Fail):
-            self._error = event.error
-        elif self._error is None:
+            self._fail(event.error)
+        elif self._num_output_tokens >= self._most_tokens:
+            self._fail(ApiError(408, f"the client left {MAX_UNREAD_TOKENS} tokens unread"))
+        else:
             self._on_tokens(event)
 
     def _on_tokens(self, event: Deliver) -> None:
@@ -150,9 +172,19 @@ class Generation:
         if reason:
             delta.text += answer.detokenizer.finish()
             delta.finish_reason = reason
-            del self._unfinished[choice]
-            self._metrics.on_finished(choice, reason)
-            self._fleet.cancel([choice])
+            self._finish([choice], reason, choice.last_token_s)
+
+    def _fail(self, error: ApiError) -> None:
+        self._error = error
+        self._finish(list(self._unfinished), "error")
+
+    def _finish(self, choices: list[Choice], reason: str, end_s: float | None = None) -> None:
+        self._fleet.cancel(choices)
+        for choice in choices:
+            index = self._unfinished.pop(choice).index
+            record = Record(self._origin, index, choice, reason, end_s or monotonic())
+            self._metrics.on_finished(record)
+            self._records.add(record)
 
     def _write(self, token: pb.Token, choice: Choice, answer: _Answer, delta: Delta) -> None:
         settings = self._settings
@@ -162,5 +194,6 @@ class Generation:
         data = b"" if is_hidden else self._vocabulary.token_bytes[token.id]
         answer.num_tokens += 1
         self._num_output_tokens += 1
-        delta.pieces.append(Piece(token, data, answer.detokenizer.num_chars))
+        top = tuple(zip(token.top_ids, token.top_logprobs, strict=True))
+        delta.pieces.append(Piece(token.id, token.logprob, top, data, answer.detokenizer.num_chars))
         delta.text += answer.detokenizer.push(data, answer.num_tokens > choice.params.min_tokens)

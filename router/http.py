@@ -16,7 +16,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from twinpool.router.errors import ApiError
 
-MAX_BODY_BYTES = 32 << 20
+MAX_BODY_BYTES = 8 << 20
 _OPEN_PATHS = ("/live", "/health", "/metrics")
 log = logging.getLogger(__name__)
 
@@ -27,8 +27,8 @@ def json_response(body: Any, status: int = 200) -> Response:
 
 def error_response(error: ApiError) -> Response:
     response = json_response(error.body(), error.status)
-    if error.status == 503:
-        response.headers["Retry-After"] = "5"
+    if error.retry_after_s:
+        response.headers["Retry-After"] = str(error.retry_after_s)
     return response
 
 

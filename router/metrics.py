@@ -13,8 +13,8 @@ from prometheus_client import (
 
 from twinpool.proto import worker_pb2 as pb
 from twinpool.proto.settings import POOLS, WORKER_STATES, RouterSettings, WorkerInfo
-from twinpool.router.choice import Choice
-from twinpool.router.placement import Placement
+from twinpool.router.choice import Choice, Route
+from twinpool.router.records import Record
 
 _STEPS = (1, 1.5, 2, 3, 5, 7.5)
 _SECONDS = [round(step * 10.0**power, 6) for power in range(-3, 3) for step in _STEPS]
@@ -78,6 +78,7 @@ class Metrics:
         self._kv_bytes = counter("twinpool_kv_transfer_bytes", "KV received.", "backend")
         self._placed = counter("twinpool_requests", "Requests, as first placed.", "placement")
         self._good = counter("twinpool_requests_within_slo", "Requests that met every target.")
+        self._refused = counter("twinpool_requests_refused", "HTTP requests that got a 429.")
         self._moved = counter("twinpool_sequences_moved", "Sequences moved with their KV.")
         self._rebuilt = counter("twinpool_sequences_rebuilt", "Sequences restarted from tokens.")
         self._workers = self._gauge("twinpool_workers", "Workers.", "pool", "state")
@@ -93,8 +94,11 @@ class Metrics:
         for placement in ("split", "local"):
             self._placed.labels(placement)
 
-    def on_placed(self, placement: Placement) -> None:
-        self._placed.labels("split" if placement.is_split else "local").inc()
+    def on_placed(self, route: Route) -> None:
+        self._placed.labels(route.kind).inc()
+
+    def on_refused(self) -> None:
+        self._refused.inc()
 
     def on_rebuilt(self) -> None:
         self._rebuilt.inc()
@@ -104,26 +108,26 @@ class Metrics:
         if gap_s is not None:
             self._itl.observe(gap_s)
         elif choice.first_token_s is not None:
-            self._prompt_tokens.inc(len(choice.prompt_ids))
+            self._prompt_tokens.inc(len(choice.prompt))
             self._ttft.observe(choice.first_token_s - choice.arrival_s)
-            self._queue.observe(choice.prefill.queued_s)
-            self._prefill.observe(choice.prefill.computed_s)
 
-    def on_finished(self, choice: Choice, reason: str) -> None:
-        self._finished.labels(self._model, reason).inc()
-        first, last = choice.first_token_s, choice.last_token_s
-        if reason in ("abort", "error") or first is None or last is None:
+    def on_finished(self, record: Record) -> None:
+        self._finished.labels(self._model, record.finish_reason).inc()
+        choice, ttft_s = record.choice, record.ttft_s
+        if not record.is_complete or ttft_s is None:
             return
-        self._e2e.observe(last - choice.arrival_s)
-        self._decode.observe(last - first)
+        e2e_s, phases = record.end_s - choice.arrival_s, choice.timeline.totals(record.end_s)
+        self._e2e.observe(e2e_s)
+        self._queue.observe(phases["queue"])
+        self._prefill.observe(phases["prefill"])
+        self._decode.observe(e2e_s - ttft_s)
         if num_gaps := len(choice.output_ids) - 1:
-            self._tpot.observe((last - first) / num_gaps)
-        if self._slo.is_met(len(choice.prompt_ids), first - choice.arrival_s, choice.longest_gap_s):
-            self._good.inc()
+            self._tpot.observe((e2e_s - ttft_s) / num_gaps)
+        self._good.inc(record.is_within(self._slo))
 
     def on_report(self, worker: WorkerInfo, report: pb.Report) -> None:
-        for seconds in report.transfer_s:
-            self._transfer.observe(seconds)
+        for delivery in report.deliveries:
+            self._transfer.observe(delivery.in_flight_s)
             self._moved.inc()
         old, new = self._last_totals.get(worker.id, pb.Totals()), report.totals
         if new == old:

@@ -1,46 +1,137 @@
-"""Where a sequence's prompt is computed, and where its answer is written."""
+"""Where a sequence's prompt is computed, and where its answer is written.
 
-from collections.abc import Collection
-from dataclasses import dataclass, field
+Each option is forecast in the cost model's seconds, so a cached prefix, a queue and a transfer
+are weighed against each other with no weights. The best misses the fewest targets; then keeps
+answers in the decode pool; then costs everyone the least time.
+"""
 
-from twinpool.proto import worker_pb2 as pb
-from twinpool.proto.settings import Disaggregation, WorkerInfo
-from twinpool.router.choice import Choice
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from heapq import nsmallest
+from typing import NamedTuple
+
+from twinpool.proto.settings import Disaggregation, Slo
+from twinpool.router.choice import Choice, Route
+from twinpool.router.forecast import (
+    DecodeForecast,
+    PrefillForecast,
+    forecast_decode,
+    forecast_prefill,
+)
+from twinpool.router.worker_view import WorkerView
+
+_SHORTLIST = 4  # the best prefill workers, each of which is tried with every decode worker
+_FIRST_GUESS_OUTPUT_TOKENS = 128
 
 
-@dataclass(eq=False)
-class WorkerView:
-    """What a router knows of a worker that it is attached to."""
+class _Score(NamedTuple):
+    num_misses: int
+    is_decoding_in_prefill_pool: bool
+    delay_s: float
+    num_booked: int  # settles ties
 
-    info: WorkerInfo
-    load: pb.Load = field(default_factory=pb.Load)
-    # Booked when a sequence is placed, so that a burst is spread before any report comes back.
-    num_prefill_tokens: int = 0
-    num_decoding: int = 0
+
+@dataclass(frozen=True)
+class Option:
+    prefill: PrefillForecast
+    decode: DecodeForecast | None  # None if the first token is the last
+    score: _Score
+
+    @property
+    def last_worker(self) -> WorkerView:
+        return (self.decode or self.prefill).worker
+
+    def __str__(self) -> str:
+        first, last = self.prefill.worker.info.id, self.last_worker.info.id
+        return f"{first} alone" if first == last else f"{first} to {last}"
 
 
 @dataclass(frozen=True)
 class Placement:
-    prefill: WorkerView
-    decode: WorkerView
-
-    @property
-    def is_split(self) -> bool:
-        return self.prefill is not self.decode
+    option: Option
+    route: Route
 
 
-def place(
-    choice: Choice, workers: Collection[WorkerView], mode: Disaggregation
-) -> Placement | None:
-    """The least-loaded worker of each pool. When a pool is empty, the other does its work."""
-    ready = [worker for worker in workers if worker.info.state == "ready"]
-    if not ready:
-        return None
-    prefillers = [worker for worker in ready if worker.info.pool == "prefill"]
-    decoders = [worker for worker in ready if worker.info.pool == "decode"]
-    decode = min(decoders or ready, key=lambda each: (each.num_decoding, each.num_prefill_tokens))
-    is_idle = not (decode.num_decoding or decode.num_prefill_tokens)
-    if not (prefillers and decoders) or mode == "never" or (mode == "auto" and is_idle):
-        return Placement(decode, decode)
-    prefill = min(prefillers, key=lambda each: each.num_prefill_tokens)
-    return Placement(prefill, decode if choice.num_tokens_left > 1 else prefill)
+class Placer:
+    def __init__(self, slo: Slo, kv_bytes_per_token: int) -> None:
+        self._slo = slo
+        self._kv_bytes_per_token = kv_bytes_per_token
+        self._usual_output_tokens = float(_FIRST_GUESS_OUTPUT_TOKENS)
+
+    def note_answer(self, num_tokens: int) -> None:
+        """`max_tokens` is often far above an answer's length, so recent ones are the guide."""
+        if num_tokens > 1:
+            self._usual_output_tokens += (num_tokens - self._usual_output_tokens) / 16
+
+    def place(
+        self, choice: Choice, workers: Collection[WorkerView], mode: Disaggregation, now: float
+    ) -> Placement | None:
+        ready = [worker for worker in workers if worker.info.state == "ready"]
+        options = list(self._options(choice, ready, mode, now))
+        if not options:
+            return None
+        best, *rest = nsmallest(2, options, key=lambda option: option.score)
+        first, last = best.prefill.worker.info.id, best.last_worker.info.id
+        ttft_s = choice.waited_s(now) + best.prefill.ttft_s
+        return Placement(best, Route(first, last, _reason(best, rest, mode), ttft_s))
+
+    def _options(
+        self, choice: Choice, workers: list[WorkerView], mode: Disaggregation, now: float
+    ) -> Iterator[Option]:
+        if len({worker.info.pool for worker in workers}) < 2:
+            mode = "auto"  # when a pool is empty, the other does its work
+        barred = {"always": "decode", "never": "prefill", "auto": None}[mode]
+        prefills = [
+            forecast_prefill(worker, choice, self._slo, now)
+            for worker in workers
+            if worker.info.pool != barred
+        ]
+        if choice.num_tokens_left == 1:
+            yield from (self._option(prefill, None) for prefill in prefills)
+            return
+
+        length = min(choice.num_tokens_left, round(self._usual_output_tokens))
+        decodes = {worker: forecast_decode(worker, choice, self._slo, length) for worker in workers}
+        if mode != "always":
+            yield from (self._option(prefill, decodes[prefill.worker]) for prefill in prefills)
+        senders = [each for each in prefills if each.worker.info.pool == "prefill"]
+        receivers = [each for each in decodes.values() if each.worker.info.pool == "decode"]
+        for prefill in nsmallest(_SHORTLIST, senders, key=_prefill_rank):
+            yield from (self._option(prefill, decode) for decode in receivers)
+
+    def _option(self, prefill: PrefillForecast, decode: DecodeForecast | None) -> Option:
+        num_misses, delay_s = prefill.num_misses, prefill.delay_s
+        num_booked, is_misplaced = len(prefill.worker.prompts), False
+        if decode:
+            transfer_s, lag_s = self._transfer(prefill, decode)
+            num_misses += not prefill.is_late and (decode.num_misses or lag_s > self._slo.itl_s)
+            delay_s += decode.delay_s + transfer_s
+            num_booked += decode.worker.booked.num_streams
+            is_misplaced = decode.worker.info.pool == "prefill"
+        return Option(prefill, decode, _Score(num_misses, is_misplaced, delay_s, num_booked))
+
+    def _transfer(self, prefill: PrefillForecast, decode: DecodeForecast) -> tuple[float, float]:
+        """What a hand-off takes, and how much of that is left when the first token is out."""
+        sender, booking = prefill.worker, prefill.booking
+        if decode.worker is sender:
+            return 0, 0
+        num_bytes = (booking.num_tokens - decode.num_cached_tokens) * self._kv_bytes_per_token
+        transfer_s = sender.links[decode.worker.info.id].of(num_bytes)
+        # The receiver ends a step before it takes in the last frame, and another before it resumes.
+        waits_s = 2 * decode.step_s
+        return transfer_s + waits_s, transfer_s - booking.prefill_s(sender.costs)
+
+
+def _prefill_rank(forecast: PrefillForecast) -> tuple[int, float, int]:
+    return forecast.num_misses, forecast.delay_s, len(forecast.worker.prompts)
+
+
+def _reason(best: Option, rest: list[Option], mode: Disaggregation) -> str:
+    if not rest:
+        return "the only option" if mode == "auto" else f"the only option under {mode}"
+    ours, theirs = best.score, rest[0].score
+    if ours.num_misses < theirs.num_misses:
+        return f"fewer missed targets than {rest[0]}"
+    if ours.is_decoding_in_prefill_pool < theirs.is_decoding_in_prefill_pool:
+        return f"the decode pool has room, so not {rest[0]}"
+    return f"{theirs.delay_s - ours.delay_s:.3f} s less delay in all than {rest[0]}"

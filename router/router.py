@@ -4,29 +4,37 @@ import asyncio
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from threading import Event
 from typing import Any, TypeVar
 
 from twinpool.proto.settings import RouterSettings
 from twinpool.router.choice import Choice
 from twinpool.router.errors import ApiError
 from twinpool.router.fleet import Fleet
-from twinpool.router.generation import Generation, TextSettings
+from twinpool.router.generation import Generation, Services, TextSettings
 from twinpool.router.metrics import Metrics
+from twinpool.router.records import Exporter, Origin, Records
 from twinpool.router.text.tokenizer import Tokenizer
 
 _T = TypeVar("_T")
-_TOKENIZER_THREADS = 8  # enough that short prompts need not queue behind a few long ones
+_BULK_BYTES = 64 << 10
 
 
 class Router:
-    def __init__(self, settings: RouterSettings, tokenizer: Tokenizer) -> None:
+    def __init__(
+        self, settings: RouterSettings, tokenizer: Tokenizer, exporter: Exporter | None
+    ) -> None:
         self.settings = settings
         self.tokenizer = tokenizer
         self._metrics = Metrics(settings)
         self.fleet = Fleet(settings, self._metrics)
-        self._threads = ThreadPoolExecutor(_TOKENIZER_THREADS, thread_name_prefix="tokenizer")
+        self.records = Records(settings, exporter)
+        self._services = Services(self.fleet, self._metrics, self.records, tokenizer.vocabulary)
+        self._threads = ThreadPoolExecutor(4, thread_name_prefix="text")
+        self._bulk_threads = ThreadPoolExecutor(2, thread_name_prefix="bulk-text")
         self._is_draining = False
         self._num_requests = 0
+        self._num_preparing = 0
         self._is_idle = asyncio.Event()
 
     def check_accepting(self) -> None:
@@ -43,24 +51,46 @@ class Router:
         self._is_idle.clear()
         try:
             yield
+        except ApiError as error:
+            if error.status == 429:
+                self._metrics.on_refused()
+            raise
         finally:
             self._num_requests -= 1
             if not self._num_requests:
                 self._is_idle.set()
 
-    async def off_loop(self, work: Callable[[], _T]) -> _T:
-        """Run parsing and tokenizing where they cannot hold up the streams."""
-        return await asyncio.get_running_loop().run_in_executor(self._threads, work)
+    async def prepare(self, work: Callable[[Event], _T], num_bytes: int) -> _T:
+        """Parse and tokenize a request, unless the queue is full. It counts as queued meanwhile.
 
-    def generate(self, prompts: Sequence[Sequence[Choice]], text: TextSettings) -> Generation:
-        return Generation(self.fleet, self._metrics, self.tokenizer.vocabulary, prompts, text)
+        `work` is given an event that is set if the client leaves.
+        """
+        self.fleet.check_room(self._num_preparing + 1)
+        self._num_preparing += 1
+        is_abandoned = Event()
+        try:
+            return await self.off_loop(lambda: work(is_abandoned), num_bytes)
+        finally:
+            is_abandoned.set()
+            self._num_preparing -= 1
+
+    async def off_loop(self, work: Callable[[], _T], num_bytes: int) -> _T:
+        """Do something slow where it holds up no stream and, if it is large, no small request."""
+        threads = self._bulk_threads if num_bytes > _BULK_BYTES else self._threads
+        return await asyncio.get_running_loop().run_in_executor(threads, work)
+
+    def generate(
+        self, origin: Origin, prompts: Sequence[Sequence[Choice]], text: TextSettings
+    ) -> Generation:
+        return Generation(self._services, origin, prompts, text)
 
     def status(self) -> dict[str, Any]:
         return {
             "model": self.settings.served_model_name,
             "max_sequence_len": self.fleet.max_sequence_len,
             "requests_in_flight": self._num_requests,
-            "workers": self.fleet.worker_statuses(),
+            **self.fleet.status(),
+            "recent_requests": list(self.records.recent),
         }
 
     async def drain(self, grace_s: float) -> None:

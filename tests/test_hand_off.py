@@ -189,7 +189,7 @@ def test_a_frame_that_is_cut_short_or_misplaced_is_never_used(frame):
     cluster, _, decode = pair()
     cluster.submit(PROMPT, 5)
     cluster.run(until=lambda: decode.engine.load().blocks_held)
-    decode.engine.receiver.on_frame(1, frame)
+    decode.engine.receiver.on_frame(1, frame, 0)
     cluster.run()
     [reason] = cluster.rebuilds
     assert "misplaced or cut short" in reason
@@ -240,6 +240,83 @@ def test_with_no_worker_a_request_waits_for_one_but_not_for_ever():
     cluster.run()
     assert {choice: error.status for choice, error in cluster.errors.items()} == {too_early: 503}
     cluster.assert_right_and_clean()
+
+
+def test_a_stream_outlives_any_number_of_deaths_if_it_gets_on_between_them():
+    cluster = MemoryCluster()
+    choice = cluster.submit(PROMPT, 60)
+    for death in range(1, 9):
+        cluster.add_worker(f"D{death}", "decode", fake_settings())
+        cluster.run(until=lambda goal=5 * death: len(choice.output_ids) >= goal)
+        cluster.kill(f"D{death}")
+        cluster.run()
+    cluster.add_worker("last", "decode", fake_settings())
+    cluster.run()
+    assert not cluster.errors
+    cluster.assert_right_and_clean()
+
+
+@pytest.mark.parametrize(("kind", "status"), [(pb.Notice.BROKEN, [500]), (pb.Notice.YIELDED, [])])
+def test_failures_in_a_row_end_a_request_and_giving_way_does_not(kind, status):
+    cluster = MemoryCluster()
+    cluster.add_worker("D", "decode", fake_settings())
+    cluster.submit(PROMPT, 3)
+    for attempt in range(1, 9):
+        cluster.report("D", notices=[pb.Notice(seq_id=attempt, kind=kind)])
+    cluster.run()
+    assert [error.status for error in cluster.errors.values()] == status
+    cluster.assert_right_and_clean()
+
+
+def test_a_token_out_of_turn_is_not_delivered():
+    cluster, _, _ = pair()
+    cluster.submit(PROMPT, 3)
+    cluster.report("P", outputs=[pb.Output(seq_id=1, index=1, tokens=[pb.Token(id=499)])])
+    cluster.run()
+    assert cluster.rebuilds == ["token 1 came out of turn"]
+    cluster.assert_right_and_clean()
+
+
+def test_an_offer_that_was_meant_for_another_worker_at_this_address_is_refused():
+    cluster, _, _ = pair()
+    view = cluster.dispatcher.workers["D"]
+    view.info = replace(view.info, address="P")
+    cluster.submit(PROMPT, 3)
+    cluster.run()
+    assert "this is worker P, not D" in cluster.rebuilds[0]
+
+
+def test_a_reservation_takes_a_slot():
+    cluster, _, decode = pair(max_num_seqs=2)
+    cluster.stalled = {("commands", "D")}
+    for index in range(4):
+        cluster.submit([index] * 7, 3)
+    cluster.run()
+    assert decode.engine.load().blocks_held == 2 * 2
+
+
+def test_the_deadline_of_a_frame_starts_when_it_is_sent():
+    cluster, _, decode = pair()
+    cluster.submit(PROMPT, 3)
+    cluster.run(until=lambda: decode.engine.load().blocks_held)
+    cluster.stalled = {"P"}
+    cluster.pass_time(100)
+    cluster.stalled = {"frames"}
+    cluster.run()
+    cluster.pass_time(20)
+    assert (cluster.num_tokens_sent > 0, cluster.rebuilds) == (True, [])
+
+
+def test_unsent_kv_yields_to_an_older_sequence_that_decodes_on_the_sender():
+    cluster = MemoryCluster()
+    cluster.add_worker("P", "prefill", fake_settings(num_blocks=8))
+    old = cluster.submit(range(8), 20)
+    cluster.add_worker("D", "decode", fake_settings())
+    cluster.stalled = {"frames"}
+    cluster.submit(range(50, 65), 3)
+    cluster.run()
+    assert len(cluster.received[old]) == 20
+    assert cluster.rebuilds == ["it gave way to an older sequence"]
 
 
 def test_a_burst_is_spread_over_each_pool():

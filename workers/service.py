@@ -11,7 +11,7 @@ from time import monotonic
 import grpc
 
 from twinpool.proto import worker_pb2 as pb
-from twinpool.proto.streams import SERVER_OPTIONS, duplex
+from twinpool.proto.streams import SERVER_OPTIONS, accept, duplex
 from twinpool.proto.worker_pb2_grpc import add_WorkerServicer_to_server
 from twinpool.workers.engine.engine import Engine
 from twinpool.workers.engine.outbox import SendReport
@@ -50,13 +50,13 @@ class WorkerService:
     async def _run_steps(self) -> None:
         while True:
             self._wake.clear()
-            plan = self._engine.plan(monotonic())
-            # The step starts before the last one's tokens are sent, and the two overlap.
-            handle = plan and asyncio.wrap_future(self._executor.execute(plan))
-            self._flush()
-            if plan and handle:
+            if plan := self._engine.plan(monotonic()):
+                # The step starts before the last one's tokens are sent, and the two overlap.
+                handle = asyncio.wrap_future(self._executor.execute(plan))
+                self._flush()
                 self._engine.apply(plan, await handle, monotonic())
             else:
+                self._flush()
                 await self._wake.wait()
 
     async def _run_ticks(self) -> None:
@@ -70,6 +70,7 @@ class WorkerService:
         commands: AsyncIterator[pb.Command],
         context: grpc.aio.ServicerContext[pb.Command, pb.Report],
     ) -> None:
+        await accept(context)
         first = await anext(commands, None)
         router_id = first.hello.router_id if first else ""
         if not router_id or router_id in self._reports:
@@ -102,7 +103,7 @@ class WorkerService:
         self._after_event()
 
     def on_frame(self, seq_id: int, frame: pb.Frame) -> None:
-        self._engine.receiver.on_frame(seq_id, frame)
+        self._engine.receiver.on_frame(seq_id, frame, monotonic())
         self._after_event()
 
     def on_closed(self, seq_id: int) -> None:

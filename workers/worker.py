@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from twinpool.proto.fingerprint import Fingerprint, fingerprint
 from twinpool.proto.settings import WorkerSettings
+from twinpool.workers.calibration import time_steps
 from twinpool.workers.engine.engine import Engine
 from twinpool.workers.engine.step import Plan, StepResult
 from twinpool.workers.model.runner import ModelRunner
@@ -39,5 +40,8 @@ async def load_worker(
     runner = await asyncio.wrap_future(thread.submit(ModelRunner, settings, on_progress))
     ours = fingerprint(settings, runner.kv_dtype)
     engine = Engine(worker_id, settings, ours, runner.num_blocks)
+    on_progress("timing steps")
+    timings = thread.submit(time_steps, runner.run, settings.engine, runner.num_blocks)
+    engine.step_model.calibrate(await asyncio.wrap_future(timings))
     tick_s = settings.transfer_timeout_s / 8
     return Worker(WorkerService(engine, ThreadExecutor(runner, thread), tick_s), runner, ours)

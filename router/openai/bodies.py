@@ -16,6 +16,9 @@ from pydantic_core import from_json
 from twinpool.router.errors import ApiError, bad_field
 
 MAX_CHOICES = 1024  # `n` times the number of prompts
+MAX_CONTAINERS = 1 << 17  # parsing holds the GIL, and its time goes on lists and objects
+MAX_MESSAGES = 10_000
+MAX_LOGIT_BIASES = 1024
 MAX_LOGPROBS = 20
 MAX_STOP_STRINGS = 64
 MAX_STOP_CHARS = 1024
@@ -97,8 +100,8 @@ class Body(_Object):
     logit_bias: dict[str, Annotated[float, Field(ge=-100, le=100)]] = {}
     seed: Int | None = None
 
-    stop: list[StopString] = Field(default=[], max_length=MAX_STOP_STRINGS)
-    stop_token_ids: list[Int] = Field(default=[], max_length=MAX_STOP_TOKEN_IDS)
+    stop: list[StopString] = Field(default=[], max_length=MAX_STOP_STRINGS, fail_fast=True)
+    stop_token_ids: list[Int] = Field(default=[], max_length=MAX_STOP_TOKEN_IDS, fail_fast=True)
     ignore_eos: bool = False
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
@@ -112,12 +115,21 @@ class Body(_Object):
     def _one_stop_is_a_list(cls, stop: Any) -> Any:
         return [stop] if isinstance(stop, str) else stop
 
+    @field_validator("logit_bias", mode="before")
+    @classmethod
+    def _count_before_checking(cls, biases: Any) -> Any:
+        if isinstance(biases, dict) and len(biases) > MAX_LOGIT_BIASES:
+            raise ValueError(f"has {len(biases)} entries; the limit is {MAX_LOGIT_BIASES}")
+        return biases
+
     @property
     def num_logprobs(self) -> int | None:
         raise NotImplementedError
 
     @classmethod
     def parse(cls, data: bytes) -> Self:
+        if data.count(b"[") + data.count(b"{") > MAX_CONTAINERS:
+            raise ApiError(400, f"the request body has more than {MAX_CONTAINERS} opening brackets")
         try:
             fields = from_json(data.removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=False)
         except ValueError as error:
@@ -152,6 +164,11 @@ class CompletionBody(Body):
             raise ValueError("should not be empty")
         return prompts
 
+    @field_validator("logprobs", mode="before")
+    @classmethod
+    def _as_in_a_chat(cls, logprobs: Any) -> Any:
+        return {True: 0, False: None}[logprobs] if isinstance(logprobs, bool) else logprobs
+
     @property
     def num_logprobs(self) -> int | None:
         return self.logprobs
@@ -161,7 +178,7 @@ class Message(_Object):
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: str = ""
     name: str | None = None
-    tool_calls: list[dict[str, Any]] | None = None
+    tool_calls: Annotated[list[dict[str, Any]], Field(fail_fast=True)] | None = None
     tool_call_id: str | None = None
 
     @field_validator("content", mode="before")
@@ -169,13 +186,19 @@ class Message(_Object):
     def _join_parts(cls, content: Any) -> Any:
         return "\n".join(map(_text_of_part, content)) if isinstance(content, list) else content
 
+    @model_validator(mode="after")
+    def _only_the_assistant_may_say_nothing(self) -> Self:
+        if self.role != "assistant" and "content" not in self.model_fields_set:
+            raise ValueError(f"a {self.role} message needs content")
+        return self
+
     def for_template(self) -> dict[str, Any]:
         message = self.model_dump(exclude_none=True)
         return {**message, "role": "system"} if self.role == "developer" else message
 
 
 class ChatBody(Body):
-    messages: list[Message] = Field(min_length=1)
+    messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     logprobs: bool = False
     top_logprobs: NumLogprobs = 0
     add_special_tokens: bool = False

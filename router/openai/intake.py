@@ -1,13 +1,13 @@
 """From a parsed body to choices: tokenize, and check all that depends on the model."""
 
 import secrets
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
 from twinpool.proto.sampling import SamplingParams
 from twinpool.proto.settings import RouterSettings
-from twinpool.router.choice import Choice
+from twinpool.router.choice import Choice, Prompt
 from twinpool.router.errors import ApiError, bad_field
 from twinpool.router.generation import TextSettings
 from twinpool.router.openai.bodies import MAX_CHOICES, Body, ChatBody, CompletionBody
@@ -22,8 +22,8 @@ class Intake:
     tokenizer: Tokenizer
     max_sequence_len: int  # `max_model_len`, or less if a worker's cache is smaller
 
-    def choices(self, body: CompletionBody | ChatBody, arrival_s: float) -> list[list[Choice]]:
-        """The `n` choices of each prompt."""
+    def choices(self, body: CompletionBody | ChatBody, arrival_s: float) -> Iterator[list[Choice]]:
+        """The `n` choices of each prompt, which is tokenized when it is asked for."""
         check_model_name(body.model, self.settings)
         params = self._sampling(body)
         prompts: list[Any]
@@ -35,14 +35,12 @@ class Intake:
         if (num_choices := body.n * len(prompts)) > MAX_CHOICES:
             raise bad_field("n", f"asks for {num_choices} choices; the limit is {MAX_CHOICES}")
 
-        choices = []
         for prompt in prompts:
             ids = self._prompt_ids(prompt, field, body.add_special_tokens)
             max_tokens = self._max_tokens(body, len(ids), default_max_tokens, field)
             own = replace(params, max_tokens=max_tokens)
-            shared = (body.priority, body.cache_salt)
-            choices.append([Choice(ids, own, arrival_s, each, *shared) for each in range(body.n)])
-        return choices
+            shared = Prompt(ids, body.cache_salt)
+            yield [Choice(shared, own, arrival_s, index, body.priority) for index in range(body.n)]
 
     def _prompt_ids(self, prompt: str | list[int], field: str, add_special: bool) -> list[int]:
         if isinstance(prompt, str):

@@ -6,6 +6,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
+from pydantic_core import to_json
+
 from twinpool.router.generation import Delta, Piece, Usage
 from twinpool.router.openai.bodies import Body
 from twinpool.router.text.vocabulary import Vocabulary
@@ -22,17 +24,19 @@ class Reply(ABC):
         self._body = body
         self._wants_logprobs = body.num_logprobs is not None
         self._vocabulary = vocabulary
-        reply_id = f"{self.ID_PREFIX}-{secrets.token_hex(12)}"
-        self._head = {"id": reply_id, "created": int(time.time()), "model": model}
+        self.id = f"{self.ID_PREFIX}-{secrets.token_hex(12)}"
+        self._head = {"id": self.id, "created": int(time.time()), "model": model}
 
-    def whole(self, deltas: Sequence[Delta], usage: Usage) -> Json:
-        choices = [self._choice(delta, is_chunk=False) for delta in deltas]
-        return {
-            **self._head,
-            "object": self.WHOLE_OBJECT,
-            "choices": choices,
-            "usage": _json(usage),
-        }
+    def whole(self, deltas: Sequence[Delta], usage: Usage) -> bytes:
+        """Encoded a choice at a time, so that a large reply is never all in memory as objects."""
+        head = to_json({**self._head, "object": self.WHOLE_OBJECT, "usage": _json(usage)})
+        choices = b",".join(to_json(self._choice(delta, is_chunk=False)) for delta in deltas)
+        return b'%s,"choices":[%s]}' % (head.removesuffix(b"}"), choices)
+
+    def rough_size(self, usage: Usage) -> int:
+        """Of the whole reply, in bytes."""
+        num_logprobs = self._body.num_logprobs
+        return usage.completion_tokens * (8 if num_logprobs is None else 64 * (1 + num_logprobs))
 
     def chunk(self, delta: Delta) -> Json:
         choices = [self._choice(delta, is_chunk=True)]
@@ -49,7 +53,7 @@ class Reply(ABC):
             "finish_reason": delta.finish_reason,
         }
         if self._body.return_token_ids:
-            choice["token_ids"] = [piece.token.id for piece in delta.pieces]
+            choice["token_ids"] = [piece.token_id for piece in delta.pieces]
         return choice
 
     @abstractmethod
@@ -68,16 +72,15 @@ class CompletionReply(Reply):
 
     def _logprobs(self, pieces: Sequence[Piece]) -> Json:
         return {
-            "tokens": [self._vocabulary.label(piece.token.id) for piece in pieces],
-            "token_logprobs": [piece.token.logprob for piece in pieces],
+            "tokens": [self._vocabulary.label(piece.token_id) for piece in pieces],
+            "token_logprobs": [piece.logprob for piece in pieces],
             "top_logprobs": [self._alternatives(piece) for piece in pieces],
             "text_offset": [piece.offset for piece in pieces],
         }
 
     def _alternatives(self, piece: Piece) -> dict[str, float]:
         """The likeliest tokens, and the chosen one even if it is not among them."""
-        token = piece.token
-        pairs = (*zip(token.top_ids, token.top_logprobs, strict=True), (token.id, token.logprob))
+        pairs = (*piece.top, (piece.token_id, piece.logprob))
         return {self._vocabulary.label(token_id): logprob for token_id, logprob in pairs}
 
 
@@ -95,13 +98,12 @@ class ChatReply(Reply):
     def _logprobs(self, pieces: Sequence[Piece]) -> Json:
         content = []
         for piece in pieces:
-            token = piece.token
             top = [
                 self._entry(token_id, logprob, self._vocabulary.token_bytes[token_id])
-                for token_id, logprob in zip(token.top_ids, token.top_logprobs, strict=True)
+                for token_id, logprob in piece.top
             ]
             content.append(
-                {**self._entry(token.id, token.logprob, piece.data), "top_logprobs": top}
+                {**self._entry(piece.token_id, piece.logprob, piece.data), "top_logprobs": top}
             )
         return {"content": content, "refusal": None}
 

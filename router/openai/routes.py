@@ -2,9 +2,10 @@
 
 import time
 from collections.abc import AsyncGenerator
+from itertools import takewhile
+from threading import Event
 
 from fastapi import APIRouter, Request, Response
-from pydantic_core import to_json
 
 from twinpool.router.choice import Choice
 from twinpool.router.errors import ApiError
@@ -12,6 +13,7 @@ from twinpool.router.http import DeferredResponse, Part, json_response, read_bod
 from twinpool.router.openai.bodies import Body, ChatBody, CompletionBody
 from twinpool.router.openai.intake import Intake, check_model_name, text_settings
 from twinpool.router.openai.replies import ChatReply, CompletionReply, Reply
+from twinpool.router.records import Origin
 from twinpool.router.router import Router
 
 _EVENTS = "text/event-stream; charset=utf-8"
@@ -30,12 +32,12 @@ def openai_routes(router: Router) -> APIRouter:
 
     @routes.post("/completions")
     async def completions(request: Request) -> Response:
-        parts = _answer(router, await read_body(request), CompletionBody, CompletionReply)
+        parts = _answer(router, request, await read_body(request), CompletionBody, CompletionReply)
         return DeferredResponse(parts, _late_error)
 
     @routes.post("/chat/completions")
     async def chat_completions(request: Request) -> Response:
-        parts = _answer(router, await read_body(request), ChatBody, ChatReply)
+        parts = _answer(router, request, await read_body(request), ChatBody, ChatReply)
         return DeferredResponse(parts, _late_error)
 
     @routes.get("/models")
@@ -52,6 +54,7 @@ def openai_routes(router: Router) -> APIRouter:
 
 async def _answer(
     router: Router,
+    request: Request,
     data: bytes,
     body_type: type[CompletionBody | ChatBody],
     reply_type: type[Reply],
@@ -60,14 +63,16 @@ async def _answer(
     arrival_s = time.monotonic()
     intake = Intake(router.settings, router.tokenizer, router.fleet.max_sequence_len)
 
-    def prepare() -> tuple[Body, list[list[Choice]]]:
+    def prepare(is_abandoned: Event) -> tuple[Body, list[list[Choice]]]:
         body = body_type.parse(data)
-        return body, intake.choices(body, arrival_s)
+        prompts = takewhile(lambda _: not is_abandoned.is_set(), intake.choices(body, arrival_s))
+        return body, list(prompts)
 
     with router.accept():
-        body, prompts = await router.off_loop(prepare)
+        body, prompts = await router.prepare(prepare, len(data))
         reply = reply_type(body, router.settings.served_model_name, router.tokenizer.vocabulary)
-        with router.generate(prompts, text_settings(body)) as generation:
+        origin = Origin(reply.id, request.headers.get("traceparent"))
+        with router.generate(origin, prompts, text_settings(body)) as generation:
             if body.stream:
                 async for deltas in generation.stream():
                     yield Part(_EVENTS, b"".join(sse(reply.chunk(delta)) for delta in deltas))
@@ -76,7 +81,8 @@ async def _answer(
                 yield Part(_EVENTS, _DONE, is_last=True)
             else:
                 answers, usage = await generation.whole(), generation.usage()
-                whole = await router.off_loop(lambda: to_json(reply.whole(answers, usage)))
+                size = reply.rough_size(usage)
+                whole = await router.off_loop(lambda: reply.whole(answers, usage), size)
                 yield Part("application/json", whole, is_last=True)
 
 

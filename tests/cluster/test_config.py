@@ -79,12 +79,22 @@ def test_a_file_as_people_save_it_reads_as_a_clean_one(load, saved):
         (CLEAN + "  quantization: int8", "line 11: engine.quantization is not supported yet"),
         ("model: a\nrouter: {replicas: 2}", "line 2: router.replicas can only be 1"),
         ("model: a\nrouter: {disaggregation: on}", "should be 'auto', 'always' or 'never'"),
-        ("model: a\npools: {decode: {replicas: 0}}", "line 2: pools.decode needs at least 1"),
+        (
+            "model: a\npools: {decode: {replicas: 0}}",
+            "line 2: pools.decode.replicas should be at least 1",
+        ),
+        ("model: a\nserver:\n  api_key:", "line 3: server.api_key should have at least 1"),
+        ("model: a\nserver:\n  api_key: ${KEY}", "line 3: server.api_key is not expanded"),
+        ("model: a\n---\nmodel: b", "line 2: expected a single document"),
+        ("model:\u00a0a\nserver: {}", "no-break spaces"),
         ("model: a\nserver: [1]", "line 2: server should hold keys and their values"),
         ("server: {port: 1}", "c.yaml: model is required"),
         ("model: a\nmodel: b", "line 2: model is given on line 1 too"),
         ("model: a\nserver:\n\tport: 1", "line 3: a tab"),
-        ("model: a\nserver: {port: 1\n", "line 3: expected ',' or '}'"),
+        (
+            "model: a\nserver: {port: 1\n",
+            "line 3: while parsing a flow mapping, expected ',' or '}'",
+        ),
         ("model: a\nserver: &s {a: *s}", "nested too deeply"),
         ("", "expected keys and their values"),
         (b"model: \xff", "not text in UTF-8 or UTF-16"),
@@ -103,9 +113,10 @@ def test_flags_override_the_file_and_are_blamed_by_name(load):
         load(CLEAN, {("server", "port"): ("--port", 70000)})
 
 
-def test_the_key_comes_from_the_environment_and_is_never_shown(load, monkeypatch):
+@pytest.mark.parametrize("typo", ["api_key sesame", "{api_key:sesame}", "api_key: ${sesame}"])
+def test_the_key_comes_from_the_environment_and_is_never_shown(load, monkeypatch, typo):
     with pytest.raises(StartupError) as error:
-        load("model: a\nserver:\n  api_key sesame")
+        load(f"model: a\nserver:\n  {typo}")
     monkeypatch.setenv("TWINPOOL_API_KEY", "sesame")
     config = load(CLEAN)
     assert config.server.api_key.get_secret_value() == "sesame"

@@ -41,5 +41,11 @@ def test_replacements_that_keep_failing_are_tried_less_and_less_often():
         for action in controller.reconcile(now):
             if isinstance(action, Start):
                 started_at.append(now)
+                controller.on_ready(action.worker_id, "address", SAME, now)
                 controller.on_ended(action.worker_id, "it died", now)
     assert started_at == [0, 1, 3, 7, 15, 31, 63, 123, 183]
+
+    [start] = controller.reconcile(243)
+    controller.on_ready(start.worker_id, "address", SAME, 243)
+    controller.on_ended(start.worker_id, "it died after a good while", 400)
+    assert isinstance(controller.reconcile(400)[-1], Start)

@@ -4,7 +4,7 @@ import pytest
 
 from tests.rigs.fake_model import CHECKPOINT, SHAPE
 from twinpool.cluster.config import Config
-from twinpool.cluster.hardware import Hardware
+from twinpool.cluster.hardware import Hardware, detect_hardware
 from twinpool.cluster.layout import lay_out
 from twinpool.proto.errors import StartupError
 
@@ -85,3 +85,14 @@ def test_with_chunking_off_the_default_budget_holds_any_prompt():
 def test_what_cannot_work_is_refused(arguments, message):
     with pytest.raises(StartupError, match=message):
         layout(**arguments)
+
+
+def test_the_router_takes_no_more_than_the_shorter_pool_does():
+    assert layout(pools={"decode": {"engine": {"max_model_len": 99}}}).router.max_model_len == 99
+
+
+@pytest.mark.parametrize(("quota", "is_limited"), [("150000 100000", True), ("max 100000", False)])
+def test_a_containers_cpu_quota_is_respected(tmp_path, quota, is_limited):
+    unlimited = detect_hardware(tmp_path).num_cores
+    (tmp_path / "cpu.max").write_text(quota)
+    assert detect_hardware(tmp_path).num_cores == (1 if is_limited else unlimited)

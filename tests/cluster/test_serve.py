@@ -79,7 +79,7 @@ def test_status_shows_the_workers(smol):
     wait_for(smol.is_clean)
     assert json.loads(twinpool("status", "--url", smol.url, "--json").stdout) == smol.status()
     rows = [line.split() for line in twinpool("status", "--url", smol.url).stdout.splitlines()]
-    assert [row[:3] for row in rows[2:]] == [["w1", "prefill", "ready"], ["w2", "decode", "ready"]]
+    assert [row[:3] for row in rows[3:5]] == [["w1", "prefill", "ready"], ["w2", "decode", "ready"]]
 
 
 def test_a_killed_worker_changes_no_token_and_is_replaced(smol):

@@ -4,9 +4,10 @@ import zlib
 from array import array
 from pathlib import Path
 
+from twinpool.proto.cost import StepCosts, Work
 from twinpool.proto.model_shape import ModelShape
 from twinpool.proto.sampling import uniform_draw
-from twinpool.proto.settings import Checkpoint, EngineSettings, WorkerSettings
+from twinpool.proto.settings import Checkpoint, EngineSettings, Slo, WorkerSettings
 from twinpool.workers.engine.step import Sample, StepResult
 
 # One token's KV is 4 bytes, which is just what is needed to hold the token's id.
@@ -15,9 +16,22 @@ CHECKPOINT = Checkpoint("fake", Path("fake"), SHAPE)
 _UNWRITTEN = 0xFFFFFFFF
 
 
-def fake_settings(checkpoint=CHECKPOINT, transfer_timeout_s=30.0, **engine):
+FREE = StepCosts()
+# About those of a small model on one core: 50 tokens of prompt fit in a step of 150 ms.
+COSTS = StepCosts(step_s=0.01, token_s=0.002, pair_s=1e-6, context_s=1e-6, sample_s=0.001)
+
+
+def calibrate(engine, costs):
+    shapes = [(1, 0, 1), (1, 2000, 1), (16, 0, 1), (1, 0, 8), (1, 0, 64), (1, 2000, 64)]
+    works = [Work.of_chunks([(start, n, n == 1)] * seqs) for seqs, start, n in shapes]
+    engine.step_model.calibrate([(work, costs.of(work)) for work in works * 3])
+
+
+def fake_settings(checkpoint=CHECKPOINT, transfer_timeout_s=30.0, slo=None, **engine):
     engine = EngineSettings(**{"block_size": 4, "num_blocks": 64} | engine)
-    return WorkerSettings(checkpoint, engine, transfer_timeout_s=transfer_timeout_s)
+    return WorkerSettings(
+        checkpoint, engine, transfer_timeout_s=transfer_timeout_s, slo=slo or Slo()
+    )
 
 
 def scramble(history, uniform):
@@ -51,8 +65,8 @@ class FakeModel:
             self._write(chunk.block_ids, chunk.start, chunk.token_ids)
         samples = {}
         for chunk in plan.chunks:
-            history = self._read(chunk.block_ids, 0, chunk.start + len(chunk.token_ids))
             if chunk.draw:
+                history = self._read(chunk.block_ids, 0, chunk.start + len(chunk.token_ids))
                 token_id = self._next_token(history, chunk.draw.uniform)
                 samples[chunk.seq_id] = [Sample(token_id, -1.0)]
         gathered = tuple(

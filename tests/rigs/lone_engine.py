@@ -3,7 +3,7 @@
 from collections import defaultdict
 from itertools import count
 
-from tests.rigs.fake_model import FakeModel, expected_output, fake_settings
+from tests.rigs.fake_model import FREE, FakeModel, calibrate, expected_output, fake_settings
 from twinpool.proto import worker_pb2 as pb
 from twinpool.proto.sampling import SamplingParams
 from twinpool.workers.engine.engine import Engine
@@ -11,10 +11,14 @@ from twinpool.workers.engine.outbox import SendReport
 
 
 class LoneEngine:
-    def __init__(self, **engine):
+    def __init__(self, costs=FREE, **engine):
+        """`costs` is what steps really take on the virtual clock; by default no time at all."""
         settings = fake_settings(**engine)
         self.engine = Engine("w1", settings, {}, settings.engine.num_blocks)
         self.model = FakeModel(settings)
+        self.costs = costs
+        calibrate(self.engine, costs)
+        self.token_times = defaultdict(list)
         self.engine.attach("router")
         self.now = 0.0
         self.tokens = defaultdict(list)
@@ -52,7 +56,7 @@ class LoneEngine:
         return {self._names[c.seq_id]: len(c.token_ids) for c in plan.chunks} if plan else {}
 
     def finish(self, plan, result=None):
-        self.now += 1
+        self.now += self.costs.of(plan.work)
         self.engine.apply(plan, result or self.model.run(plan), self.now)
         self._read_reports()
 
@@ -77,4 +81,6 @@ class LoneEngine:
                 name = self._names[output.seq_id]
                 assert output.index == len(self.tokens[name])
                 self.tokens[name] += [token.id for token in output.tokens]
-                self.cached_tokens.setdefault(name, output.prefill.cached_tokens)
+                self.token_times[name].append(self.now)
+            for each in action.report.progress:
+                self.cached_tokens.setdefault(self._names[each.seq_id], each.num_computed_tokens)

@@ -4,17 +4,21 @@ A seed decides what happens next: which stream delivers a message, and which wor
 a step. Each stream keeps its own order, as gRPC's do, and that is all that may be relied on.
 """
 
+import math
 import random
 from collections import Counter, defaultdict, deque
 from dataclasses import dataclass, field
 from functools import partial
 
-from tests.rigs.fake_model import FakeModel, expected_output
+from tests.rigs.fake_model import CHECKPOINT, FREE, FakeModel, calibrate, expected_output
+from twinpool.proto import worker_pb2 as pb
+from twinpool.proto.cost import StepCosts
 from twinpool.proto.fingerprint import fingerprint
 from twinpool.proto.sampling import SamplingParams
-from twinpool.proto.settings import WorkerInfo
+from twinpool.proto.settings import RouterSettings, WorkerInfo
 from twinpool.router import dispatcher as routing
-from twinpool.router.choice import Choice
+from twinpool.router.choice import Choice, Prompt
+from twinpool.router.worker_view import StreamCount
 from twinpool.workers.engine import outbox
 from twinpool.workers.engine.engine import Engine
 from twinpool.workers.engine.step import Plan
@@ -27,17 +31,20 @@ class Node:
     info: WorkerInfo
     engine: Engine
     model: FakeModel
+    costs: StepCosts
     plan: Plan | None = None
+    plan_ends_at: float = 0.0
     may_have_work: bool = True
     plans: list[Plan] = field(default_factory=list)
     totals: object = None
 
 
 class MemoryCluster:
-    def __init__(self, seed=0, mode="always"):
+    def __init__(self, seed=0, mode="always", **router):
         self.random = random.Random(seed)
         self.now = 0.0
-        self.dispatcher = routing.Dispatcher(mode, first_attempt_id=1)
+        self.settings = RouterSettings(CHECKPOINT, "fake", 4096, disaggregation=mode, **router)
+        self.dispatcher = routing.Dispatcher(self.settings, first_attempt_id=1)
         self.nodes = {}
         self.streams = defaultdict(deque)  # by (kind, worker or sequence)
         self.transfers = {}  # by sequence: the sender and the receiver
@@ -49,31 +56,39 @@ class MemoryCluster:
         self.num_tokens_sent = 0
         self._cancelled = set()
 
-    def add_worker(self, worker_id, pool, settings):
+    def add_worker(self, worker_id, pool, settings, costs=FREE):
+        """`costs` is what its steps really take on the virtual clock; by default no time at all."""
         ours = fingerprint(settings, "float16")
         engine = Engine(worker_id, settings, ours, settings.engine.num_blocks)
         info = WorkerInfo(worker_id, pool, "ready", address=worker_id)
-        self.nodes[worker_id] = Node(info, engine, FakeModel(settings))
+        self.nodes[worker_id] = Node(info, engine, FakeModel(settings), costs)
+        calibrate(engine, costs)
         engine.attach(ROUTER)
-        self.dispatcher.attach(info, self.now)
+        [snapshot] = engine.take_actions()
+        self.nodes[worker_id].totals = snapshot.report.totals
+        self.dispatcher.attach(info, snapshot.report, self.now)
         self._collect()
         return self.nodes[worker_id]
 
     def submit(self, prompt_ids, max_tokens, n=1, priority=0, cache_salt="", **sampling):
         self.now += 1e-6
         params = SamplingParams(max_tokens=max_tokens, **sampling)
-        choices = [
-            Choice(list(prompt_ids), params, self.now, index, priority, cache_salt)
-            for index in range(n)
-        ]
+        prompt = Prompt(list(prompt_ids), cache_salt)
+        choices = [Choice(prompt, params, self.now, index, priority) for index in range(n)]
+        self.dispatcher.submit([choices], self.now)
         self.received.update({choice: [] for choice in choices})
-        self.dispatcher.submit(choices, self.now)
         self._collect()
         return choices[0]
 
     def cancel(self, choice):
         self._cancelled.add(choice)
         self.dispatcher.cancel([choice], self.now)
+        self._collect()
+
+    def report(self, worker_id, **fields):
+        """Put words in a worker's mouth."""
+        report = pb.Report(load=self.dispatcher.workers[worker_id].load, **fields)
+        self.dispatcher.on_report(worker_id, report, self.now)
         self._collect()
 
     def kill(self, worker_id):
@@ -108,17 +123,26 @@ class MemoryCluster:
                 return
         raise AssertionError("the cluster is busy and never finishes")
 
-    def advance(self):
-        """Let one thing happen. False if nothing can."""
+    def run_to(self, time):
+        while self.advance(time):
+            pass
+        self.now = max(self.now, time)
+
+    def advance(self, latest=math.inf):
+        """Let one thing happen, moving the clock to a step's end if need be. False if none can."""
         streams = [queue for key, queue in self.streams.items() if queue and self._flows(key)]
         nodes = [
             node
             for name, node in self.nodes.items()
             if (node.plan or node.may_have_work) and name not in self.stalled
         ]
-        if not streams and not nodes:
-            return False
-        chosen = self.random.choice([*streams, *nodes])
+        next_end = min((node.plan_ends_at for node in nodes), default=math.inf)
+        if not streams:
+            if not nodes or next_end > latest:
+                return False
+            self.now = max(self.now, next_end)
+        due = [node for node in nodes if node.plan_ends_at <= self.now]
+        chosen = self.random.choice([*streams, *due])
         if isinstance(chosen, Node):
             self._step(chosen)
             self._collect()
@@ -129,7 +153,7 @@ class MemoryCluster:
 
     def assert_right_and_clean(self):
         for choice, tokens in self.received.items():
-            expected = expected_output(choice.prompt_ids, choice.params, choice.index)
+            expected = expected_output(choice.prompt.token_ids, choice.params, choice.index)
             if choice in self._cancelled or choice in self.errors:
                 assert tokens == expected[: len(tokens)]
             else:
@@ -138,7 +162,9 @@ class MemoryCluster:
         for node in self.nodes.values():
             load = node.engine.load()
             assert (load.running, load.waiting, load.blocks_held) == (0, 0, 0)
-            assert self.dispatcher.workers[node.info.id].load == load
+            view = self.dispatcher.workers[node.info.id]
+            assert (view.load, view.prompts) == (load, {})
+            assert view.booked == view.streaming == StreamCount()
         assert not self.transfers
 
     def _flows(self, key):
@@ -152,6 +178,8 @@ class MemoryCluster:
         else:
             node.plan = node.engine.plan(self.now)
             node.may_have_work = node.plan is not None
+            is_timed = node.plan and node.plan.chunks
+            node.plan_ends_at = self.now + (node.costs.of(node.plan.work) if is_timed else 0)
 
     def _wake(self):
         for node in self.nodes.values():
@@ -198,7 +226,9 @@ class MemoryCluster:
             case outbox.SendFrame(seq_id, frame) if seq_id in self.transfers:
                 self.num_tokens_sent += frame.end - frame.start
                 receiver = self.transfers[seq_id][1].engine.receiver
-                self.streams["frames", seq_id].append(partial(receiver.on_frame, seq_id, frame))
+                self.streams["frames", seq_id].append(
+                    lambda: receiver.on_frame(seq_id, frame, self.now)
+                )
             case outbox.CloseTransfer(seq_id) if seq_id in self.transfers:
                 receiver = self.transfers.pop(seq_id)[1].engine.receiver
                 self.streams["frames", seq_id].append(partial(receiver.on_closed, seq_id))

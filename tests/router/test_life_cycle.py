@@ -96,6 +96,27 @@ def test_tokenizing_holds_up_no_other_request(cluster, monkeypatch):
         assert slow.result()["usage"]["prompt_tokens"] == 1
 
 
+def test_large_batches_hold_up_no_small_request_and_stop_when_they_are_abandoned(
+    cluster, monkeypatch
+):
+    calls, may_end = [], threading.Event()
+
+    def slow_encode(text, add_special_tokens):
+        calls.append(text)
+        return [1] if may_end.wait(60) else []
+
+    monkeypatch.setattr(cluster.server.router.tokenizer, "encode", slow_encode)
+    batches = [cluster.send_and_hold(COMPLETIONS, prompt=["a" * 400] * 500) for _ in range(8)]
+    wait_for(lambda: cluster.status()["requests_in_flight"] == 8 and len(calls) == 2)
+    assert answer_of(cluster) == ANSWER
+    for connection in batches:
+        connection.close()
+    wait_for(cluster.is_clean)
+    may_end.set()
+    cluster.complete([1], padding=" " * 100_000)  # large too, so it comes after them
+    assert len(calls) == 2
+
+
 @pytest.mark.parametrize("moment", MOMENTS)
 def test_an_answer_outlives_the_worker_that_holds_it(cluster, moment):
     worker, cluster.gates[MOMENTS[moment][0]].holds = MOMENTS[moment]
@@ -148,7 +169,7 @@ def test_requests_wait_for_decode_memory_past_the_transfer_deadline(new_cluster)
 
 def test_probes_tell_starting_from_serving(new_cluster):
     cluster = new_cluster()
-    codes = [cluster.http.get(path).status_code for path in ("/live", "/health")]
+    codes = [cluster.http.head(path).status_code for path in ("/live", "/health")]
     assert (codes, cluster.http.post(COMPLETIONS, json=REQUEST).status_code) == ([200, 503], 503)
     cluster.add_fake("D", SETTINGS)
     assert cluster.publish().http.get("/health").status_code == 200

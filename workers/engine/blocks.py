@@ -20,6 +20,7 @@ class BlockPool:
         self._cached: OrderedDict[int, None] = OrderedDict()
         self._block_of: dict[BlockHash, int] = {}
         self._hash_of: dict[int, BlockHash] = {}
+        self._changes: dict[BlockHash, bool] = {}
 
     @property
     def num_free(self) -> int:
@@ -28,6 +29,15 @@ class BlockPool:
     @property
     def num_held(self) -> int:
         return self.num_blocks - self.num_free
+
+    @property
+    def hashes(self) -> Iterable[BlockHash]:
+        return self._block_of.keys()
+
+    def take_changes(self) -> dict[BlockHash, bool]:
+        """The hashes that have come or gone since the last call, and whether each is here now."""
+        changes, self._changes = self._changes, {}
+        return changes
 
     def find_prefix(self, hashes: Iterable[BlockHash]) -> list[int]:
         """The blocks for as many of the leading hashes as are known. Nothing is taken."""
@@ -55,6 +65,7 @@ class BlockPool:
         if block_hash not in self._block_of:
             self._block_of[block_hash] = block
             self._hash_of[block] = block_hash
+            self._changes[block_hash] = True
 
     def release(self, blocks: Sequence[int]) -> None:
         """Give back a block table. Its tail is evicted first, so shared prefixes live longest."""
@@ -71,5 +82,7 @@ class BlockPool:
         if self._empty:
             return self._empty.pop()
         block, _ = self._cached.popitem(last=False)
-        del self._block_of[self._hash_of.pop(block)]
+        block_hash = self._hash_of.pop(block)
+        del self._block_of[block_hash]
+        self._changes[block_hash] = False
         return block

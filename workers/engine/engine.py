@@ -5,10 +5,13 @@ two, and is handled at once; the blocks that the plan names stay pinned until it
 """
 
 from twinpool.proto import worker_pb2 as pb
+from twinpool.proto.cost import StepModel
 from twinpool.proto.fingerprint import Fingerprint
 from twinpool.proto.settings import WorkerSettings
+from twinpool.workers.engine.blocks import BlockPool
 from twinpool.workers.engine.outbox import Action, Outbox
 from twinpool.workers.engine.receiver import Receiver
+from twinpool.workers.engine.roster import Roster
 from twinpool.workers.engine.scheduler import Scheduler
 from twinpool.workers.engine.sender import Sender
 from twinpool.workers.engine.sequence import Role, Sequence, State
@@ -21,19 +24,26 @@ class Engine:
     def __init__(
         self, worker_id: str, settings: WorkerSettings, fingerprint: Fingerprint, num_blocks: int
     ) -> None:
+        self._block_size = settings.engine.block_size
         self._totals = pb.Totals()
         self._outbox = Outbox()
-        self._scheduler = Scheduler(settings.engine, num_blocks, self._totals)
-        self.sender = Sender(settings, fingerprint, self._scheduler, self._outbox)
-        self.receiver = Receiver(worker_id, settings, fingerprint, self._scheduler, self._outbox)
+        self._blocks = BlockPool(num_blocks)
+        self._roster = Roster(settings, self._blocks, self._totals)
+        self._scheduler = Scheduler(settings, self._roster)
+        self.step_model = StepModel(settings.slo.itl_s)
+        self.sender = Sender(settings, fingerprint, self._roster, self._outbox)
+        self.receiver = Receiver(worker_id, settings, fingerprint, self._roster, self._outbox)
         self._in_flight: dict[int, Sequence] = {}  # those that the current plan names
+        self._planned_at = 0.0
         self._has_just_copied = False
 
     def attach(self, router_id: str) -> None:
-        self._outbox.attach(router_id)
+        self._report_cache_changes()
+        snapshot = pb.Report(costs=self.step_model.costs.to_wire(), cached=self._blocks.hashes)
+        self._outbox.attach(router_id, snapshot)
 
     def detach(self, router_id: str) -> None:
-        for seq in list(self._scheduler.sequences.values()):
+        for seq in list(self._roster.sequences.values()):
             if seq.router_id == router_id:
                 self._drop(seq)
         self._outbox.detach(router_id)
@@ -43,9 +53,9 @@ class Engine:
             case "submit":
                 self._submit(router_id, command.submit, now)
             case "resume":
-                self.receiver.resume(command.resume)
+                self.receiver.resume(command.resume, now)
             case "cancel":
-                if seq := self._scheduler.sequences.get(command.cancel.seq_id):
+                if seq := self._roster.sequences.get(command.cancel.seq_id):
                     self._drop(seq)
 
     def tick(self, now: float) -> None:
@@ -54,9 +64,10 @@ class Engine:
         self.receiver.tick(now)
 
     def load(self) -> pb.Load:
-        return self._scheduler.load()
+        return self._roster.load()
 
     def take_actions(self) -> list[Action]:
+        self._report_cache_changes()
         return self._outbox.take(self.load(), self._totals)
 
     def plan(self, now: float) -> Plan | None:
@@ -70,9 +81,9 @@ class Engine:
         else:
             plan = self._plan_copies() or self._plan_compute(now)
         if plan:
-            self._has_just_copied = not plan.chunks
-            self._in_flight = {each: self._scheduler.sequences[each] for each in plan.seq_ids}
-            self._scheduler.pin(self._in_flight.values())
+            self._planned_at, self._has_just_copied = now, not plan.chunks
+            self._in_flight = {each: self._roster.sequences[each] for each in plan.seq_ids}
+            self._roster.pin(self._in_flight.values())
         return plan
 
     def apply(self, plan: Plan, result: StepResult, now: float) -> None:
@@ -82,19 +93,38 @@ class Engine:
             self._apply_chunk(self._in_flight[chunk.seq_id], chunk, result, now)
         for span, data in zip(plan.gathers, result.gathered, strict=True):
             self.sender.gathered(span, data, now)
-        self._scheduler.unpin(self._in_flight.values())
+        self._roster.unpin(self._in_flight.values())
         self._in_flight = {}
+        if plan.chunks:
+            self._learn(plan, now - self._planned_at)
+
+    def _learn(self, plan: Plan, seconds: float) -> None:
+        before = self.step_model.costs
+        self.step_model.observe(plan.work, seconds)
+        if self.step_model.costs is not before:
+            self._outbox.tell_all(pb.Report(costs=self.step_model.costs.to_wire()))
+
+    def _report_cache_changes(self) -> None:
+        if changes := self._blocks.take_changes():
+            cached = [each for each, is_here in changes.items() if is_here]
+            evicted = [each for each, is_here in changes.items() if not is_here]
+            self._outbox.tell_all(pb.Report(cached=cached, evicted=evicted))
 
     def _plan_copies(self) -> Plan | None:
         scatters, gathers = self.receiver.take_scatters(), self.sender.take_gathers()
         return Plan(scatters=scatters, gathers=gathers) if scatters or gathers else None
 
     def _plan_compute(self, now: float) -> Plan | None:
-        step = self._scheduler.schedule(now)
-        for seq in step.evicted:
-            self._end_of(seq).evicted(seq)
+        step = self._scheduler.schedule(self.step_model.costs, now)
+        for seq in step.preempted:
+            if seq.role is Role.LOCAL:
+                self._outbox.notify(seq, pb.Notice.PREEMPTED)
+            else:
+                self._end_of(seq).evicted(seq)
         for seq in step.admitted:
-            if seq.role is not Role.LOCAL:
+            if seq.role is Role.LOCAL:
+                self._outbox.progress(seq)
+            else:
                 self._end_of(seq).admitted(seq, now)
         return Plan(chunks=tuple(step.chunks)) if step.chunks else None
 
@@ -107,21 +137,20 @@ class Engine:
             self._outbox.notify(seq, pb.Notice.FAILED, "the model's logits are not finite")
             self._drop(seq)
             return
-        self._scheduler.advance(seq, len(chunk.token_ids))
+        self._roster.advance(seq, len(chunk.token_ids))
         if samples := result.samples.get(seq.id):
             if self._emit(seq, samples, now):
                 self._drop(seq)
             elif seq.role is Role.OUTBOUND:
                 self.sender.prefilled(seq)
+        else:
+            self._outbox.progress(seq)
 
     def _emit(self, seq: Sequence, samples: list[Sample], now: float) -> bool:
         """Append and report tokens, up to the one that ends the sequence; say if one did."""
         outputs = self._outbox.report_for(seq).outputs
         output = outputs.add(seq_id=seq.id, index=seq.num_output_tokens)
-        if output.index == 0 and seq.admitted_at is not None:
-            output.prefill.cached_tokens = seq.num_cached_tokens
-            output.prefill.queued_s = seq.admitted_at - seq.queued_at
-            output.prefill.computed_s = now - seq.admitted_at
+        seq.last_token_at = now
         for sample in samples:
             token = output.tokens.add(id=sample.token_id, logprob=sample.logprob)
             for token_id, logprob in sample.top:
@@ -134,8 +163,8 @@ class Engine:
 
     def _submit(self, router_id: str, submit: pb.Submit, now: float) -> None:
         role = Role.OUTBOUND if submit.HasField("hand_off_to") else Role.LOCAL
-        seq = Sequence(submit.request, router_id, role, now)
-        if reason := self._scheduler.add(seq):
+        seq = Sequence(submit.request, router_id, role, self._block_size)
+        if reason := self._roster.add(seq, now - submit.request.waited_s):
             self._outbox.notify(seq, pb.Notice.FAILED, reason)
         elif role is Role.OUTBOUND:
             self.sender.add(seq, submit)
@@ -143,7 +172,7 @@ class Engine:
     def _drop(self, seq: Sequence) -> None:
         if seq.role is not Role.LOCAL:
             self._end_of(seq).drop(seq)
-        self._scheduler.remove(seq)
+        self._roster.remove(seq)
 
     def _end_of(self, seq: Sequence) -> Sender | Receiver:
         """Our end of this sequence's hand-off."""

@@ -48,14 +48,13 @@ class Outbox:
     def __init__(self) -> None:
         self._transfer_actions: list[TransferAction] = []
         self._reports: dict[str, pb.Report] = {}
-        self._last_state: dict[str, tuple[pb.Load, pb.Totals]] = {}
+        self._last_state: tuple[pb.Load, pb.Totals] | None = None
 
-    def attach(self, router_id: str) -> None:
-        self._reports[router_id] = pb.Report()
+    def attach(self, router_id: str, snapshot: pb.Report) -> None:
+        self._reports[router_id] = snapshot
 
     def detach(self, router_id: str) -> None:
         del self._reports[router_id]
-        self._last_state.pop(router_id, None)
 
     def is_attached(self, router_id: str) -> bool:
         return router_id in self._reports
@@ -66,18 +65,27 @@ class Outbox:
     def notify(self, seq: Sequence, kind: pb.Notice.Kind, reason: str = "") -> None:
         self.report_for(seq).notices.add(seq_id=seq.id, kind=kind, reason=reason)
 
+    def progress(self, seq: Sequence) -> None:
+        progress = self.report_for(seq).progress
+        progress.add(seq_id=seq.id, num_computed_tokens=seq.num_computed_tokens)
+
+    def tell_all(self, news: pb.Report) -> None:
+        for report in self._reports.values():
+            report.MergeFrom(news)
+
     def put(self, action: TransferAction) -> None:
         self._transfer_actions.append(action)
 
     def take(self, load: pb.Load, totals: pb.Totals) -> list[Action]:
         actions: list[Action] = []
+        has_changed = self._last_state != (load, totals)
         for router_id, report in self._reports.items():
-            if report.ListFields() or self._last_state.get(router_id) != (load, totals):
+            if has_changed or report.ListFields():
                 report.load.CopyFrom(load)
                 report.totals.CopyFrom(totals)
                 actions.append(SendReport(router_id, report))
                 self._reports[router_id] = pb.Report()
-                self._last_state[router_id] = (report.load, report.totals)
+                self._last_state = (load, report.totals)
         actions += self._transfer_actions
         self._transfer_actions.clear()
         return actions

@@ -10,7 +10,7 @@ from twinpool.proto import worker_pb2 as pb
 from twinpool.proto.fingerprint import Fingerprint, find_mismatch
 from twinpool.proto.settings import WorkerSettings
 from twinpool.workers.engine.outbox import Outbox, SendReceipt
-from twinpool.workers.engine.scheduler import Scheduler
+from twinpool.workers.engine.roster import Roster
 from twinpool.workers.engine.sequence import Role, Sequence, State
 from twinpool.workers.engine.step import Scatter
 
@@ -29,36 +29,44 @@ class Receiver:
         worker_id: str,
         settings: WorkerSettings,
         fingerprint: Fingerprint,
-        scheduler: Scheduler,
+        roster: Roster,
         outbox: Outbox,
     ) -> None:
         self._worker_id = worker_id
+        self._block_size = settings.engine.block_size
         self._shape = settings.checkpoint.shape
         self._pulse_s = settings.transfer_timeout_s / 4
         self._fingerprint = fingerprint
-        self._scheduler = scheduler
+        self._roster = roster
         self._outbox = outbox
         self._transfers: dict[int, _Transfer] = {}
         self._parked: dict[int, Sequence] = {}
 
     def on_offer(self, offer: pb.Offer, now: float) -> None:
-        seq = Sequence(offer.request, offer.router_id, Role.INBOUND, now)
-        if reason := self._objection(offer) or self._scheduler.add(seq):
+        seq = Sequence(offer.request, offer.router_id, Role.INBOUND, self._block_size)
+        if reason := self._objection(offer) or self._roster.add(seq, now):
             self._outbox.put(SendReceipt(seq.id, pb.Receipt(refused=reason)))
-        else:
-            self._transfers[seq.id] = _Transfer(seq, now)
+            return
+        self._transfers[seq.id] = _Transfer(seq, now)
+        # Not at the next step, if it can be helped: the sender may be done before this one ends.
+        if not self._roster.is_full and self._roster.offers[0] is seq and self._roster.admit(seq):
+            self.admitted(seq, now)
 
     def admitted(self, seq: Sequence, now: float) -> None:
         transfer = self._transfers[seq.id]
         transfer.num_received = seq.num_computed_tokens
+        self._outbox.progress(seq)
         self._acknowledge(transfer, now)
 
-    def on_frame(self, seq_id: int, frame: pb.Frame) -> None:
+    def on_frame(self, seq_id: int, frame: pb.Frame, now: float) -> None:
         transfer = self._transfers.get(seq_id)
         if transfer is None:
             return  # late: the blocks that it was meant for may be another sequence's by now
         if self._is_next_frame(transfer, frame):
             transfer.num_received = frame.end
+            self._outbox.put(SendReceipt(seq_id, pb.Receipt(arrived=frame.end)))
+            if frame.end == transfer.seq.num_tokens:
+                transfer.seq.last_token_at = now  # it left the sender with the first token
             span = transfer.seq.span(frame.start, frame.end)
             transfer.unwritten.append(Scatter(span, frame.data))
         else:
@@ -67,7 +75,7 @@ class Receiver:
 
     def on_closed(self, seq_id: int) -> None:
         if transfer := self._transfers.pop(seq_id, None):
-            self._scheduler.remove(transfer.seq)
+            self._roster.remove(transfer.seq)
 
     def take_scatters(self) -> tuple[Scatter, ...]:
         scatters: list[Scatter] = []
@@ -80,14 +88,15 @@ class Receiver:
         ends = {each.span.seq_id: each.span.end for each in scatters}
         for seq_id, end in ends.items():
             if transfer := self._transfers.get(seq_id):
-                self._scheduler.advance(transfer.seq, end - transfer.seq.num_computed_tokens)
+                self._roster.advance(transfer.seq, end - transfer.seq.num_computed_tokens)
                 self._acknowledge(transfer, now)
 
-    def resume(self, resume: pb.Resume) -> None:
+    def resume(self, resume: pb.Resume, now: float) -> None:
         # If it is gone it was evicted, and the router is about to hear so.
         if seq := self._parked.pop(resume.seq_id, None):
             seq.token_ids += resume.token_ids
-            self._scheduler.resume(seq)
+            seq.last_token_at = now - resume.waited_s
+            self._roster.resume(seq)
 
     def evicted(self, seq: Sequence) -> None:
         if seq.id in self._parked:
@@ -133,4 +142,4 @@ class Receiver:
         self._parked.pop(seq.id, None)
         if self._transfers.pop(seq.id, None):
             self._outbox.put(SendReceipt(seq.id, receipt))
-        self._scheduler.remove(seq)
+        self._roster.remove(seq)

@@ -1,202 +1,147 @@
-"""Which sequences hold memory, and which of their tokens the next step computes.
+"""Which tokens the next step computes.
 
-There are no phases: each step spends one token budget, on decodes first and then on prompts.
-Everything goes by rank (priority, then arrival). The best-ranked waiting sequence is admitted
-first, and the worst-ranked holder gives up its memory first, so the oldest always advances.
+There are no phases. Every stream gets its token, and prompts share what is left of two budgets:
+the tokens that a step may hold, and the seconds that it may take.
 """
 
-from bisect import bisect_left, insort
-from collections.abc import Iterable
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from operator import attrgetter
+from itertools import islice
 
-from twinpool.proto import worker_pb2 as pb
-from twinpool.proto.settings import EngineSettings
-from twinpool.workers.engine.blocks import BlockPool
-from twinpool.workers.engine.sequence import Role, Sequence, State
+from twinpool.proto.cost import StepCosts, Work
+from twinpool.proto.pacing import most_streams, pace
+from twinpool.proto.settings import WorkerSettings
+from twinpool.workers.engine.prompt_order import PromptOrder
+from twinpool.workers.engine.roster import Roster
+from twinpool.workers.engine.sequence import Sequence, State
 from twinpool.workers.engine.step import Chunk
-
-_rank = attrgetter("rank")
 
 
 @dataclass
 class Schedule:
-    budget: int  # tokens that are left
-    chunks: list[Chunk] = field(default_factory=list)
+    costs: StepCosts
+    preempted: list[Sequence]
+    chunks: list[Chunk]
+    tokens_left: int
+    seconds_left: float = math.inf
     admitted: list[Sequence] = field(default_factory=list)
-    evicted: list[Sequence] = field(default_factory=list)  # hand-offs that lost their memory
+    unfinished: set[Sequence] = field(default_factory=set)  # prompts in mid-prefill after it
+
+    @property
+    def is_spent(self) -> bool:
+        return self.tokens_left <= 0 or self.seconds_left <= 0
 
 
 class Scheduler:
-    def __init__(self, settings: EngineSettings, num_blocks: int, totals: pb.Totals) -> None:
-        self._settings = settings
-        self._block_size = settings.block_size
-        # With no more sequences than tokens a step, every decode advances at every step.
-        self._num_slots = min(settings.max_num_seqs, settings.max_num_batched_tokens)
-        self._blocks = BlockPool(num_blocks)
-        self._totals = totals
-        self.sequences: dict[int, Sequence] = {}
-        # Each sequence is in one of these lists, and each list is sorted by rank.
-        self._prompts: list[Sequence] = []  # waiting, to be computed
-        self._offers: list[Sequence] = []  # waiting, to receive their KV
-        self._running: list[Sequence] = []
-        self._receiving: list[Sequence] = []  # parked ones too; each has its slot already
-        self._sending: list[Sequence] = []
+    def __init__(self, settings: WorkerSettings, roster: Roster) -> None:
+        self._engine = settings.engine
+        self._slo = settings.slo
+        self._roster = roster
+        self._order = PromptOrder()
 
-    def load(self) -> pb.Load:
-        return pb.Load(
-            running=len(self._running),
-            waiting=len(self._prompts) + len(self._offers) + len(self._receiving),
-            blocks_held=self._blocks.num_held,
-            blocks_total=self._blocks.num_blocks,
-            block_size=self._block_size,
-        )
-
-    def add(self, seq: Sequence) -> str | None:
-        """Queue a sequence, or give the reason why it could never run here."""
-        needed = len(seq.prompt_ids) + seq.params.max_tokens
-        capacity = min(self._blocks.num_blocks * self._block_size, self._settings.max_model_len)
-        if needed > capacity:
-            return f"the sequence may reach {needed} tokens, and this worker holds {capacity}"
-        if seq.id in self.sequences:
-            return "the sequence is here already"
-        self.sequences[seq.id] = seq
-        insort(self._list_of(seq), seq, key=_rank)
-        return None
-
-    def hold(self, seq: Sequence) -> None:
-        """Stop computing an outbound sequence, and keep its KV."""
-        self._move(seq, State.HOLDING)
-
-    def resume(self, seq: Sequence) -> None:
-        """Start computing an inbound sequence, as one of this worker's own."""
-        self._move(seq, State.RUNNING)
-        seq.role = Role.LOCAL
-
-    def remove(self, seq: Sequence) -> None:
-        if seq.state is not State.ENDED:
-            self._move(seq, State.ENDED)
-            del self.sequences[seq.id]
-            self._release_if_unused(seq)
-
-    def pin(self, sequences: Iterable[Sequence]) -> None:
-        """Keep the blocks of these sequences, even if they end, until `unpin`."""
-        for seq in sequences:
-            seq.num_plans_in_flight += 1
-
-    def unpin(self, sequences: Iterable[Sequence]) -> None:
-        for seq in sequences:
-            seq.num_plans_in_flight -= 1
-            self._release_if_unused(seq)
-
-    def advance(self, seq: Sequence, num_tokens: int) -> None:
-        """Note that the KV of the next tokens is in the cache, computed or received."""
-        first = seq.num_computed_tokens // self._block_size
-        seq.num_computed_tokens += num_tokens
-        last = seq.num_computed_tokens // self._block_size
-        if last > first and self._settings.enable_prefix_caching:
-            hashes = seq.block_hashes(self._block_size, first, last)
-            for block, block_hash in zip(seq.block_ids[first:last], hashes, strict=True):
-                self._blocks.publish(block, block_hash)
-
-    def schedule(self, now: float) -> Schedule:
-        """Choose the next step. No plan may be in flight: a preempted block is reused at once."""
-        step = Schedule(self._settings.max_num_batched_tokens)
-        for seq in self._running.copy():
-            self._grow(seq, step)
-        for seq in sorted(self._running, key=lambda seq: seq.num_uncomputed_tokens > 1):
-            self._spend(seq, step)
-        while (waiting := self._next_in_line(step)) and self._admit(waiting, step, now):
-            pass
+    def schedule(self, costs: StepCosts, now: float) -> Schedule:
+        roster = self._roster
+        preempted = roster.grow(now)
+        streams = [seq for seq in roster.running if seq.is_decoding]
+        roster.reopen(self._most_streams(streams + roster.receiving, costs))
+        chunks = [seq.next_chunk(1) for seq in streams]
+        step = Schedule(costs, preempted, chunks, self._engine.max_num_batched_tokens - len(chunks))
+        if roster.short_prompts or roster.long_prompts or len(streams) < len(roster.running):
+            self._add_prompts(step, streams, now)
+        self._admit_offers(step)
         return step
 
-    def _grow(self, seq: Sequence, step: Schedule) -> None:
-        """Find blocks for every known token, from worse-ranked sequences if need be."""
-        while seq.state is State.RUNNING:
-            missing = self._num_blocks_for(seq.num_tokens) - len(seq.block_ids)
-            if missing <= 0:
+    def _most_streams(self, streams: list[Sequence], costs: StepCosts) -> float:
+        if not streams:
+            return math.inf
+        return most_streams(costs, self._slo, sum(seq.num_tokens for seq in streams) / len(streams))
+
+    def _add_prompts(self, step: Schedule, streams: list[Sequence], now: float) -> None:
+        roster, costs = self._roster, step.costs
+        decodes = Work.of_streams(len(streams), sum(seq.num_tokens for seq in streams))
+        waited_s = self._longest_wait_s(streams, costs.of(decodes), now)
+        if self._engine.enable_chunked_prefill:
+            step.seconds_left = pace(costs, self._slo, decodes, waited_s).room_s
+
+        begun = [seq for seq in roster.running if not seq.is_decoding]
+        step.unfinished.update(begun)
+        usual_pace = pace(costs, self._slo, decodes, None if waited_s is None else 0)
+        queues = (roster.short_prompts, roster.long_prompts)
+        prompts = self._admitted(self._order.arrange(begun, queues, costs, usual_pace, now), step)
+
+        first = list(islice(prompts, self._num_sharing))
+        shortest_first = sorted(first, key=lambda seq: seq.num_uncomputed_tokens)
+        for index, seq in enumerate(shortest_first):
+            self._read(seq, step, num_sharing=len(first) - index)
+        while not step.is_spent and (another := next(prompts, None)):
+            self._read(another, step)
+        self._order.note(first)
+
+    @property
+    def _num_sharing(self) -> int:
+        """Prompts that advance together, in even shares. Unless it is asked for, one goes first."""
+        is_chunked = self._engine.enable_chunked_prefill
+        return (self._engine.max_num_partial_prefills or 1) if is_chunked else 1
+
+    def _longest_wait_s(self, streams: list[Sequence], decode_s: float, now: float) -> float | None:
+        """How much of the ITL target is gone for the neediest stream, here or on its way here."""
+        waits = [now - seq.last_token_at for seq in streams if seq.last_token_at is not None]
+        for seq in (*self._roster.receiving, *self._roster.offers[:1]):
+            # Its last frame may land just as this step starts. It is parked during the next step,
+            # and has its token from the one after. If the frame has landed, all haste is made.
+            waits.append(2 * decode_s if seq.last_token_at is None else math.inf)
+        return max(waits, default=None)
+
+    def _admitted(self, order: list[Sequence], step: Schedule) -> Iterator[Sequence]:
+        """Those that can be read now. A waiting one is given its memory when its turn comes."""
+        for seq in order:
+            if seq.state is State.WAITING:
+                if self._roster.is_full or self._is_over_limit(seq, step):
+                    continue
+                if not self._engine.enable_chunked_prefill and not self._fits_whole(seq, step):
+                    return
+                self._admit_offers(step, older_than=seq)
+                if self._roster.is_full or not self._roster.admit(seq):
+                    continue
+                step.admitted.append(seq)
+                step.unfinished.add(seq)
+            yield seq
+
+    def _is_over_limit(self, seq: Sequence, step: Schedule) -> bool:
+        if len(step.unfinished) >= (self._engine.max_num_partial_prefills or math.inf):
+            return True
+        most_long, is_long = self._engine.max_long_partial_prefills, self._roster.is_long
+        return bool(most_long and is_long(seq) and sum(map(is_long, step.unfinished)) >= most_long)
+
+    def _fits_whole(self, seq: Sequence, step: Schedule) -> bool:
+        return seq.num_tokens - self._roster.num_cached_tokens(seq) <= step.tokens_left
+
+    def _admit_offers(self, step: Schedule, older_than: Sequence | None = None) -> None:
+        roster = self._roster
+        while roster.offers and not roster.is_full:
+            offer = roster.offers[0]
+            if (older_than and older_than.rank < offer.rank) or not roster.admit(offer):
                 return
-            if blocks := self._blocks.acquire(missing):
-                seq.block_ids += tuple(blocks)
-                return
-            holders = (self._running, self._receiving, self._sending)
-            self._preempt(max((each[-1] for each in holders if each), key=_rank), step)
+            step.admitted.append(offer)
 
-    def _preempt(self, seq: Sequence, step: Schedule) -> None:
-        self._totals.preemptions += 1
-        if seq.role is Role.LOCAL:
-            self._move(seq, State.WAITING)
-            self._release(seq)
-        else:
-            self.remove(seq)
-            step.evicted.append(seq)
+    def _read(self, seq: Sequence, step: Schedule, num_sharing: int = 1) -> None:
+        """Give a prompt the largest chunk that its share of both budgets allows."""
+        start = seq.num_computed_tokens
+        limit = min(seq.num_uncomputed_tokens, step.tokens_left // num_sharing)
+        if self._engine.enable_chunked_prefill:
+            in_time = step.costs.longest_chunk(start, step.seconds_left / num_sharing)
+            limit = int(min(limit, in_time, self._most_of_a_shared_step()))
+        length = max(1, limit)  # a prompt always makes some progress, however late the streams are
+        step.chunks.append(seq.next_chunk(length))
+        step.tokens_left -= length
+        step.seconds_left -= step.costs.of_chunk(start, length)
+        if length == seq.num_uncomputed_tokens:
+            step.unfinished.remove(seq)
+        elif step.seconds_left < step.costs.of_chunk(start + length, 1):
+            step.seconds_left = 0  # the crumbs are not worth another prompt's memory
 
-    def _spend(self, seq: Sequence, step: Schedule) -> None:
-        if num_tokens := min(seq.num_uncomputed_tokens, step.budget):
-            step.chunks.append(seq.next_chunk(num_tokens))
-            step.budget -= num_tokens
-
-    def _next_in_line(self, step: Schedule) -> Sequence | None:
-        if len(self._running) + len(self._receiving) >= self._num_slots:
-            return None
-        # An offer needs none of the budget, so it does not queue behind a prompt that does.
-        heads = self._offers[:1] + (self._prompts[:1] if step.budget else [])
-        return min(heads, key=_rank, default=None)
-
-    def _admit(self, seq: Sequence, step: Schedule, now: float) -> bool:
-        """Give a sequence blocks for all of its tokens, or nothing."""
-        inbound = seq.role is Role.INBOUND
-        # The last known token is always computed, for its logits. For an inbound sequence that is
-        # the one that the sender is about to sample.
-        num_tokens = seq.num_tokens + inbound
-        hashes = seq.block_hashes(self._block_size, 0, (num_tokens - 1) // self._block_size)
-        prefix = self._blocks.find_prefix(hashes)
-        num_cached = len(prefix) * self._block_size
-        may_be_partial = inbound or self._settings.enable_chunked_prefill
-        if not may_be_partial and num_tokens - num_cached > step.budget:
-            return False
-        blocks = self._blocks.acquire(self._num_blocks_for(num_tokens) - len(prefix), prefix)
-        if blocks is None:
-            return False
-
-        seq.block_ids, seq.num_computed_tokens = tuple(blocks), num_cached
-        self._move(seq, State.HOLDING if inbound else State.RUNNING)
-        step.admitted.append(seq)
-        if not inbound:
-            self._note_first_admission(seq, now)
-            self._spend(seq, step)
-        return True
-
-    def _note_first_admission(self, seq: Sequence, now: float) -> None:
-        if seq.admitted_at is None and seq.num_output_tokens == 0:
-            seq.admitted_at, seq.num_cached_tokens = now, seq.num_computed_tokens
-            if self._settings.enable_prefix_caching:
-                self._totals.prefix_cache_queries += seq.num_tokens
-                self._totals.prefix_cache_hits += seq.num_cached_tokens
-
-    def _move(self, seq: Sequence, state: State) -> None:
-        """The one place where a sequence's state changes."""
-        source = self._list_of(seq)
-        del source[bisect_left(source, seq.rank, key=_rank)]
-        seq.state = state
-        if state is not State.ENDED:
-            insort(self._list_of(seq), seq, key=_rank)
-
-    def _list_of(self, seq: Sequence) -> list[Sequence]:
-        inbound = seq.role is Role.INBOUND
-        if seq.state is State.WAITING:
-            return self._offers if inbound else self._prompts
-        if seq.state is State.HOLDING:
-            return self._receiving if inbound else self._sending
-        return self._running
-
-    def _release_if_unused(self, seq: Sequence) -> None:
-        if seq.state is State.ENDED and not seq.num_plans_in_flight:
-            self._release(seq)
-
-    def _release(self, seq: Sequence) -> None:
-        self._blocks.release(seq.block_ids)
-        seq.block_ids, seq.num_computed_tokens = (), 0
-
-    def _num_blocks_for(self, num_tokens: int) -> int:
-        return -(-num_tokens // self._block_size)
+    def _most_of_a_shared_step(self) -> float:
+        roster = self._roster
+        is_shared = len(roster.running) + len(roster.short_prompts) + len(roster.long_prompts) > 1
+        return (self._engine.long_prefill_token_threshold if is_shared else 0) or math.inf

@@ -11,7 +11,7 @@ from twinpool.proto import worker_pb2 as pb
 from twinpool.proto.fingerprint import Fingerprint
 from twinpool.proto.settings import WorkerSettings
 from twinpool.workers.engine.outbox import CloseTransfer, OpenTransfer, Outbox, SendFrame
-from twinpool.workers.engine.scheduler import Scheduler
+from twinpool.workers.engine.roster import Roster
 from twinpool.workers.engine.sequence import Sequence, State
 from twinpool.workers.engine.step import KvSpan
 
@@ -23,15 +23,17 @@ class _Transfer:
     seq: Sequence
     address: str
     offer: pb.Offer
+    delivery: pb.Delivery
     num_tokens: int
     is_open: bool = False
     is_reserved: bool = False
-    # held <= sent <= gathered <= num_tokens
+    # held <= arrived <= sent <= gathered <= num_tokens
     num_held: int = 0
+    num_arrived: int = 0
     num_sent: int = 0
     num_gathered: int = 0
     waiting_since: float = 0.0
-    in_flight_s: float = 0.0
+    on_link_since: float = 0.0
 
     @property
     def is_owed_answer(self) -> bool:
@@ -43,7 +45,7 @@ class Sender:
         self,
         settings: WorkerSettings,
         fingerprint: Fingerprint,
-        scheduler: Scheduler,
+        roster: Roster,
         outbox: Outbox,
     ) -> None:
         shape = settings.checkpoint.shape
@@ -53,7 +55,7 @@ class Sender:
         self._window_tokens = 2 * settings.engine.max_num_batched_tokens
         self._timeout_s = settings.transfer_timeout_s
         self._fingerprint = fingerprint
-        self._scheduler = scheduler
+        self._roster = roster
         self._outbox = outbox
         self._planned: dict[int, _Transfer] = {}  # their prefill has not started
         self._transfers: dict[int, _Transfer] = {}
@@ -66,16 +68,18 @@ class Sender:
             receiver_id=peer.worker_id,
             fingerprint=self._fingerprint,
         )
-        self._planned[seq.id] = _Transfer(seq, peer.address, offer, seq.num_tokens)
+        delivery = pb.Delivery(receiver_id=peer.worker_id)
+        self._planned[seq.id] = _Transfer(seq, peer.address, offer, delivery, seq.num_tokens)
 
     def admitted(self, seq: Sequence, now: float) -> None:
         """The prefill starts, with blocks for the whole prompt: now it is worth a reservation."""
         transfer = self._transfers[seq.id] = self._planned.pop(seq.id)
         transfer.is_open, transfer.waiting_since = True, now
+        self._outbox.progress(seq)
         self._outbox.put(OpenTransfer(seq.id, transfer.address, transfer.offer))
 
     def prefilled(self, seq: Sequence) -> None:
-        self._scheduler.hold(seq)
+        self._roster.hold(seq)
         self._release_if_done(self._transfers[seq.id])
 
     def evicted(self, seq: Sequence) -> None:
@@ -106,7 +110,10 @@ class Sender:
         if transfer := self._transfers.get(span.seq_id):
             if not transfer.is_owed_answer:
                 transfer.waiting_since = now
+            if transfer.num_arrived == transfer.num_sent:
+                transfer.on_link_since = now
             transfer.num_sent = span.end
+            transfer.delivery.num_bytes += len(data)
             frame = pb.Frame(start=span.start, end=span.end, head_end=self._num_kv_heads, data=data)
             self._outbox.put(SendFrame(span.seq_id, frame))
 
@@ -114,10 +121,11 @@ class Sender:
         transfer = self._transfers.get(seq_id)
         if transfer is None or not transfer.is_open:
             return
-        if transfer.num_sent > transfer.num_held:
-            transfer.in_flight_s += now - transfer.waiting_since
         transfer.waiting_since = now
         match receipt.WhichOneof("kind"):
+            case "arrived":
+                transfer.delivery.in_flight_s += now - transfer.on_link_since
+                transfer.num_arrived, transfer.on_link_since = receipt.arrived, now
             case "held":
                 self._on_held(transfer, receipt.held)
             case "yielded":
@@ -139,10 +147,10 @@ class Sender:
     def _on_held(self, transfer: _Transfer, num_held: int) -> None:
         if not transfer.is_reserved:
             transfer.is_reserved = True
-            transfer.num_sent = transfer.num_gathered = num_held
+            transfer.num_arrived = transfer.num_sent = transfer.num_gathered = num_held
         transfer.num_held = num_held
         if num_held == transfer.num_tokens:
-            self._outbox.report_for(transfer.seq).transfer_s.append(transfer.in_flight_s)
+            self._outbox.report_for(transfer.seq).deliveries.append(transfer.delivery)
             self._close(transfer)
             self._release_if_done(transfer)
 
@@ -150,11 +158,11 @@ class Sender:
         # Either may come last: a receiver that has the prompt cached is done before we are.
         if transfer.seq.state is State.HOLDING and not transfer.is_open:
             self.drop(transfer.seq)
-            self._scheduler.remove(transfer.seq)
+            self._roster.remove(transfer.seq)
 
     def _give_up(self, seq: Sequence, kind: pb.Notice.Kind, reason: str = "") -> None:
         self.drop(seq)
-        self._scheduler.remove(seq)
+        self._roster.remove(seq)
         self._outbox.notify(seq, kind, reason)
 
     def _close(self, transfer: _Transfer) -> None:

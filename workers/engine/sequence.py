@@ -1,10 +1,9 @@
 """One sequence on one worker: the tokens that are known, against those that are computed."""
 
-from collections.abc import Iterator
 from enum import Enum, auto
 
 from twinpool.proto import worker_pb2 as pb
-from twinpool.proto.block_hash import BlockHash, block_hash, root_hash
+from twinpool.proto.block_hash import HashChain
 from twinpool.proto.sampling import SamplingParams, uniform_draw
 from twinpool.workers.engine.step import Chunk, Draw, KvSpan
 
@@ -23,12 +22,13 @@ class State(Enum):
 
 
 class Sequence:
-    """`state`, `block_ids` and `num_computed_tokens` are written by the scheduler alone."""
+    """`state`, `block_ids` and `num_computed_tokens` are written by the roster alone."""
 
-    def __init__(self, request: pb.Request, router_id: str, role: Role, now: float) -> None:
+    def __init__(self, request: pb.Request, router_id: str, role: Role, block_size: int) -> None:
         self.id = request.seq_id
         self.router_id = router_id
         self.role = role
+        self.priority = request.priority
         self.rank = (request.priority, request.arrival_s, request.seq_id)  # lowest goes first
         self.choice = request.choice
         self.params = SamplingParams.from_wire(request.sampling)
@@ -40,10 +40,12 @@ class Sequence:
         self.num_computed_tokens = 0
         self.num_plans_in_flight = 0
 
-        self.queued_at = now
-        self.admitted_at: float | None = None  # the first time, if it was preempted since
-        self.num_cached_tokens = 0  # found in the prefix cache at that time
-        self._hashes = [root_hash(request.cache_salt)]
+        self.hashes = HashChain(self.token_ids, request.cache_salt, block_size)
+
+        # On this worker's clock:
+        self.deadline = 0.0  # for the token that follows its prefill
+        self.last_token_at: float | None = None
+        self.num_cached_tokens = 0  # that it could have skipped when it was queued
 
     @property
     def num_tokens(self) -> int:
@@ -57,13 +59,9 @@ class Sequence:
     def num_uncomputed_tokens(self) -> int:
         return len(self.token_ids) - self.num_computed_tokens
 
-    def block_hashes(self, block_size: int, start: int, end: int) -> Iterator[BlockHash]:
-        """The hashes of full blocks `start` to `end`, each worked out once and only if asked."""
-        for index in range(start, end):
-            while (known := len(self._hashes) - 1) <= index:
-                tokens = self.token_ids[known * block_size : (known + 1) * block_size]
-                self._hashes.append(block_hash(self._hashes[-1], tokens))
-            yield self._hashes[index + 1]
+    @property
+    def is_decoding(self) -> bool:
+        return self.num_uncomputed_tokens == 1 and self.last_token_at is not None
 
     def next_chunk(self, num_tokens: int) -> Chunk:
         start = self.num_computed_tokens

@@ -11,6 +11,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from twinpool.proto.cost import Work
 from twinpool.proto.sampling import SamplingParams
 
 
@@ -59,6 +60,10 @@ class Plan:
     scatters: tuple[Scatter, ...] = ()
     chunks: tuple[Chunk, ...] = ()
     gathers: tuple[KvSpan, ...] = ()
+
+    @property
+    def work(self) -> Work:
+        return Work.of_chunks((c.start, len(c.token_ids), bool(c.draw)) for c in self.chunks)
 
     @property
     def seq_ids(self) -> set[int]:

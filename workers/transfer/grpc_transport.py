@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import grpc
 
 from twinpool.proto import worker_pb2 as pb
-from twinpool.proto.streams import CLIENT_OPTIONS, duplex
+from twinpool.proto.streams import CLIENT_OPTIONS, accept, duplex
 from twinpool.proto.worker_pb2_grpc import WorkerStub
 from twinpool.workers.engine.outbox import (
     CloseTransfer,
@@ -53,6 +53,7 @@ class GrpcTransport:
         context: grpc.aio.ServicerContext[pb.Shipment, pb.Receipt],
     ) -> None:
         """Serve one `Transfer` call, until its sender closes it."""
+        await accept(context)
         first = await anext(shipments, None)
         if first is None or not first.HasField("offer"):
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "a transfer opens with an offer")

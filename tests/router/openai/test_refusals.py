@@ -27,6 +27,7 @@ def refusal(cluster, path, status=400, **request):
         *(("stop_token_ids", [each]) for each in (-1, NUM_TOKEN_IDS)),
         *(("logit_bias", {each: 1}) for each in ("-1", str(NUM_TOKEN_IDS), "a")),
         ("logit_bias", {"1": 101}),
+        ("logit_bias", {"0" * zeros + "1": 1 for zeros in range(1025)}),
         *(("max_tokens", each) for each in (0, -1, "9", 1.5, True)),
         *(("n", each) for each in (0, 1025)),
         *(("temperature", each) for each in (-1, "hot", 10**400)),
@@ -62,6 +63,9 @@ def test_a_bad_field_of_a_completion_is_named(parrots, field, value):
         ({"messages": [{"role": "robot"}]}, "messages[0].role: Input should be 'system'"),
         ({"messages": [{"role": "user", "content": [IMAGE]}]}, "type 'image_url'"),
         ({"messages": [{"role": "tool", "content": "a"}]}, "template refused them: no tools here"),
+        ({"messages": [{"role": "user", "contents": "hi"}]}, "a user message needs content"),
+        ({"messages": [0] * 500_000}, "messages"),
+        ({"ignored": [[]] * 200_000}, "more than 131072 opening brackets"),
         ({"top_logprobs": 2}, "top_logprobs: needs logprobs to be true"),
         ({"tools": [{"type": "function"}]}, "tools: is not supported"),
         ({"response_format": {"type": "json_object"}}, "response_format: is not supported"),
@@ -113,7 +117,7 @@ def test_too_many_choices_in_all_are_refused(parrots):
 
 def test_a_body_past_the_limit_is_refused(parrots):
     parts = iter([b" " * (1 << 20)] * ((MAX_BODY_BYTES >> 20) + 1))
-    assert "32 MiB" in refusal(parrots, COMPLETIONS, 413, content=parts)["message"]
+    assert "8 MiB" in refusal(parrots, COMPLETIONS, 413, content=parts)["message"]
 
 
 def test_an_unknown_model_or_route_is_a_404(parrots):
@@ -124,6 +128,14 @@ def test_an_unknown_model_or_route_is_a_404(parrots):
 
 
 def test_harmless_extras_and_a_missing_content_type_are_accepted(parrots):
-    extras = {"user": "x", "mystery": 1, "echo": False, "tools": [], "top_k": -1, "seed": -5}
+    extras = {
+        "user": "x",
+        "mystery": 1,
+        "echo": False,
+        "logprobs": False,
+        "tools": [],
+        "top_k": -1,
+        "seed": -5,
+    }
     response = parrots.http.post(COMPLETIONS, content=json.dumps({"prompt": "a<sep>", **extras}))
     assert response.json()["choices"][0]["text"] == "a"

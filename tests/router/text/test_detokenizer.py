@@ -26,6 +26,11 @@ def test_the_text_does_not_depend_on_how_its_bytes_are_split_into_tokens(text, s
     assert sent + detokenizer.finish() == cut_at_first_stop(text, stops)
 
 
+def test_a_stop_that_was_passed_over_does_not_end_the_text_later():
+    detokenizer = Detokenizer(["a", "abc"])
+    assert detokenizer.push(b"a", may_stop=False) + detokenizer.push(b"x") == "ax"
+
+
 def test_text_is_held_back_only_while_it_may_become_a_stop():
     detokenizer = Detokenizer(["END"])
     assert [detokenizer.push(data) for data in (b"aE", b"N", b"x", b"b")] == ["a", "", "ENx", "b"]

@@ -41,6 +41,13 @@ def test_no_token_is_sampled_before_the_whole_prompt_is_read():
     rig.assert_right_and_clean()
 
 
+def test_a_prompt_takes_no_memory_until_a_step_has_room_for_it():
+    rig = LoneEngine(max_num_batched_tokens=8)
+    for name in "AB":
+        rig.submit(name, ids(ord(name), 16), 1)
+    assert (rig.step(), rig.engine.load().blocks_held) == ({"A": 8}, 4)
+
+
 def test_with_chunking_off_a_prompt_waits_for_a_step_that_holds_all_of_it():
     rig = LoneEngine(max_num_batched_tokens=16, max_model_len=16, enable_chunked_prefill=False)
     rig.submit("A", ids(0, 10), 2)

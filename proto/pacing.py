@@ -1,0 +1,87 @@
+"""How a worker spends its time on prompts. Its scheduler does this, and routers predict it."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from heapq import heappop, heappush
+from itertools import groupby
+from typing import NamedTuple
+
+from twinpool.proto.cost import StepCosts, Work
+from twinpool.proto.settings import Slo
+
+_ITL_SHARE = 0.85  # of the target that a worker may use; the rest is the way to the client
+_EFFICIENT_STEP = 15  # times a step's fixed cost
+_EFFICIENT_BATCH = 4  # likewise, for a step of decodes
+_LEAST_ROOM = 0.25  # of a step's other work, however late the streams are
+
+
+@dataclass(frozen=True)
+class Pace:
+    base_s: float  # a step with only the streams in it
+    room_s: float  # what prompts may add to that
+
+    def elapsed_s(self, prefill_s: float) -> float:
+        """How long this much prefill takes, at `room_s` a step."""
+        return prefill_s + self.base_s * max(1, prefill_s / self.room_s if self.room_s else 1)
+
+
+def pace(costs: StepCosts, slo: Slo, streams: Work, waited_s: float | None) -> Pace:
+    """`waited_s` is how long the neediest stream has gone without a token, if there is one."""
+    base_s = costs.of(streams)
+    # A new prompt waits for at most one step, so steps are short, unless that would be wasteful:
+    # each reads all the weights again. With no stream here yet, one may arrive during this step.
+    short_s = slo.ttft_s(0) / 4 if waited_s is not None else min(slo.ttft_s(0) / 4, slo.itl_s / 2)
+    room_s = max(short_s, _EFFICIENT_STEP * costs.step_s)
+    if waited_s is not None:
+        room_s = min(room_s, (_ITL_SHARE * slo.itl_s - waited_s) / costs.margin - base_s)
+    return Pace(base_s, max(room_s, _LEAST_ROOM * base_s))
+
+
+def most_streams(costs: StepCosts, slo: Slo, mean_context: float) -> float:
+    """How many streams keep the ITL target together. One more would make all of them miss it.
+
+    There is no limit below the batch that is worth reading the weights for, so a target that the
+    hardware can barely meet does not leave it decoding one stream at a time.
+    """
+    each_s = costs.of(Work.of_streams(1, mean_context)) - costs.step_s
+    within_s = _ITL_SHARE * slo.itl_s / costs.margin / (1 + _LEAST_ROOM)
+    step_s = max(within_s, _EFFICIENT_BATCH * costs.step_s)
+    return max(1, (step_s - costs.step_s) / each_s) if each_s > 0 else math.inf
+
+
+class Job(NamedTuple):
+    priority: int
+    due_in_s: float
+    takes_s: float
+
+
+class Turn(NamedTuple):
+    job: int  # its index
+    done_in_s: float
+    is_late: bool
+
+
+def triage(jobs: Sequence[Job]) -> list[Turn]:
+    """The order in which the most jobs of each priority are on time (Moore and Hodgson's rule).
+
+    It is by deadline, but whenever a job would be late, the longest so far is put off until all
+    the others of its priority are done.
+    """
+    turns, clock_s = [], 0.0
+    by_deadline = sorted(range(len(jobs)), key=lambda index: jobs[index][:2])
+    for _, group in groupby(by_deadline, key=lambda index: jobs[index].priority):
+        peers, busy_s = list(group), clock_s
+        longest: list[tuple[float, int]] = []
+        late: set[int] = set()
+        for index in peers:
+            heappush(longest, (-jobs[index].takes_s, -index))
+            busy_s += jobs[index].takes_s
+            if busy_s > jobs[index].due_in_s:
+                dropped = -heappop(longest)[1]
+                late.add(dropped)
+                busy_s -= jobs[dropped].takes_s
+        for index in sorted(peers, key=late.__contains__):
+            clock_s += jobs[index].takes_s
+            turns.append(Turn(index, clock_s, index in late))
+    return turns

@@ -1,0 +1,54 @@
+"""Workers and links as `/admin/status` shows them."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict
+from typing import Any
+
+from twinpool.proto.cost import LinkModel
+from twinpool.proto.settings import WorkerInfo
+from twinpool.router.worker_view import WorkerView
+
+
+def cluster_status(
+    workers: Iterable[WorkerInfo], views: Mapping[str, WorkerView]
+) -> dict[str, Any]:
+    return {
+        "workers": [_worker(views.get(info.id) or WorkerView(info)) for info in workers],
+        "links": [
+            _link(sender_id, receiver_id, link)
+            for sender_id, view in views.items()
+            for receiver_id, link in view.links.items()
+            if link.num_transfers
+        ],
+    }
+
+
+def _worker(view: WorkerView) -> dict[str, Any]:
+    info, load = view.info, view.load
+    return {
+        "id": info.id,
+        "pool": info.pool,
+        "state": info.state,
+        "node": info.node,
+        "pid": info.pid,
+        "running": load.running,
+        "waiting": load.waiting,
+        "blocks_held": load.blocks_held,
+        "blocks_total": load.blocks_total,
+        "cost_model": asdict(view.costs),
+    }
+
+
+def _link(sender_id: str, receiver_id: str, link: LinkModel) -> dict[str, Any]:
+    transfer_s, byte_s = link.rates
+    return {
+        "from": sender_id,
+        "to": receiver_id,
+        "backend": "grpc",
+        "transfers": link.num_transfers,
+        "cost_model": {
+            "transfer_s": transfer_s,
+            "byte_s": byte_s,
+            "median_error": link.median_error,
+        },
+    }

@@ -1,0 +1,66 @@
+"""What a router knows of a worker: what the worker has reported, and what has been sent to it."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from itertools import takewhile
+
+from twinpool.proto import worker_pb2 as pb
+from twinpool.proto.block_hash import BlockHash
+from twinpool.proto.cost import LinkModel, StepCosts
+from twinpool.proto.settings import WorkerInfo
+from twinpool.router.choice import Prompt
+
+
+@dataclass
+class PromptBooking:
+    priority: int
+    deadline: float
+    num_tokens: int
+    num_computed_tokens: int
+
+    def prefill_s(self, costs: StepCosts) -> float:
+        start = self.num_computed_tokens
+        return costs.of_chunk(start, self.num_tokens - start)
+
+
+@dataclass
+class StreamCount:
+    num_streams: int = 0
+    num_tokens: int = 0  # of their contexts, half-way through their expected answers
+
+    def add(self, num_tokens: int) -> None:
+        self.num_streams += 1
+        self.num_tokens += num_tokens
+
+    def remove(self, num_tokens: int) -> None:
+        self.num_streams -= 1
+        self.num_tokens -= num_tokens
+
+
+class WorkerView:
+    def __init__(self, info: WorkerInfo) -> None:
+        self.info = info
+        self.load = pb.Load()
+        self.costs = StepCosts()
+        self.links: dict[str, LinkModel] = defaultdict(LinkModel)  # from here, by receiver
+        self._cached: set[BlockHash] = set()
+        # Work is booked when it is placed, so that a burst is spread before any report is back.
+        self.prompts: dict[int, PromptBooking] = {}  # by attempt, oldest first
+        self.booked = StreamCount()  # all that will decode here
+        self.streaming = StreamCount()  # those of them that have had their first token
+
+    def update(self, report: pb.Report) -> None:
+        self.load = report.load
+        if report.HasField("costs"):
+            self.costs = StepCosts.from_wire(report.costs)
+        self._cached.difference_update(report.evicted)
+        self._cached.update(report.cached)
+        for delivery in report.deliveries:
+            if delivery.num_bytes:
+                self.links[delivery.receiver_id].observe(delivery.num_bytes, delivery.in_flight_s)
+
+    def num_cached_tokens(self, prompt: Prompt) -> int:
+        size = self.load.block_size
+        return size * sum(
+            1 for _ in takewhile(self._cached.__contains__, prompt.block_hashes(size))
+        )

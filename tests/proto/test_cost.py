@@ -1,0 +1,86 @@
+import random
+from dataclasses import astuple, replace
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.rigs.fake_model import COSTS
+from twinpool.proto import worker_pb2 as pb
+from twinpool.proto.cost import LinkModel, StepCosts, StepModel, Work
+
+DECODE = Work.of_streams(1, 100)
+CHUNK = Work.of_chunks([(1000, 40, False)])
+
+
+def random_work(draw):
+    streams = [(draw.randrange(2000), 1, True) for _ in range(draw.choice([1, 1, 4, 16]))]
+    prompts = [(draw.randrange(2000), draw.randrange(2, 200), False)] * draw.randrange(2)
+    return Work.of_chunks(streams + prompts)
+
+
+def trained(noise=lambda draw: 1):
+    model, draw = StepModel(itl_s=0.2), random.Random(0)
+    for _ in range(400):
+        work = random_work(draw)
+        model.observe(work, COSTS.of(work) * noise(draw))
+    return model
+
+
+def test_exact_timings_give_the_true_rates():
+    assert astuple(trained().costs)[:5] == pytest.approx(astuple(COSTS)[:5])
+
+
+def test_spikes_leave_the_rates_alone_and_widen_the_margin():
+    costs = trained(lambda draw: 3 if draw.random() < 0.1 else draw.uniform(0.95, 1.05)).costs
+    for work in (DECODE, CHUNK):
+        assert costs.of(work) == pytest.approx(COSTS.of(work), rel=0.1)
+    assert costs.median_error < 0.06
+    assert costs.margin == pytest.approx(3, rel=0.2)
+
+
+def test_a_quiet_machine_earns_a_small_margin():
+    model = trained()
+    for _ in range(200):
+        model.observe(CHUNK, COSTS.of(CHUNK))
+    assert model.costs.margin == pytest.approx(1, abs=0.01)
+
+
+def test_a_lasting_slowdown_is_followed():
+    model = trained()
+    for _ in range(40):
+        model.observe(CHUNK, 2 * COSTS.of(CHUNK))
+    assert model.costs.of(CHUNK) == pytest.approx(2 * COSTS.of(CHUNK), rel=0.15)
+
+
+def test_a_long_run_of_decodes_does_not_make_it_forget_prefill():
+    model, draw = trained(), random.Random(1)
+    for _ in range(5000):
+        model.observe(DECODE, COSTS.of(DECODE) * draw.uniform(0.9, 1.1))
+    assert model.costs.of(CHUNK) == pytest.approx(COSTS.of(CHUNK), rel=0.1)
+
+
+def test_no_rate_is_negative_whatever_the_timings():
+    model, draw = StepModel(itl_s=0.2), random.Random(2)
+    for _ in range(200):
+        model.observe(random_work(draw), draw.uniform(0.1, 1))
+        assert min(astuple(model.costs)[:5]) >= 0
+
+
+@given(st.integers(0, 100_000), st.integers(1, 5000))
+def test_the_longest_chunk_for_a_time_is_the_one_that_takes_it(start, length):
+    seconds = COSTS.of(Work.of_chunks([(start, length, True)])) - COSTS.step_s
+    assert COSTS.of_chunk(start, length) == pytest.approx(seconds)
+    assert COSTS.longest_chunk(start, seconds) == pytest.approx(length)
+
+
+@pytest.mark.parametrize("costs", [COSTS, replace(COSTS, margin=1.5, median_error=0.0)])
+def test_costs_cross_the_wire_unchanged(costs):
+    assert StepCosts.from_wire(pb.Costs.FromString(costs.to_wire().SerializeToString())) == costs
+
+
+def test_a_link_learns_that_it_is_slow():
+    link = LinkModel()
+    for size in [1 << 20, 1 << 23] * 5:
+        link.observe(size, 0.01 + size / 1e7)
+    assert link.of(1 << 22) == pytest.approx(0.01 + (1 << 22) / 1e7, rel=0.2)

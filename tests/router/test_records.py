@@ -1,0 +1,75 @@
+import json
+import logging
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
+
+from tests.rigs.fake_model import fake_settings
+
+TRACE_ID, PARENT_ID = "0af7651916cd43dd8448eb211c80319c", "b7ad6b7169203331"
+
+
+def split(cluster):
+    for worker_id in "PD":
+        cluster.add_fake(worker_id, fake_settings())
+    return cluster.publish()
+
+
+@pytest.mark.parametrize("is_logged", [True, False])
+def test_a_record_says_where_a_request_went_and_holds_no_text(new_cluster, caplog, is_logged):
+    caplog.set_level(logging.INFO, "twinpool.requests")
+    cluster = split(new_cluster(log_requests=is_logged))
+    reply = cluster.complete("secret<sep>")
+    [record] = cluster.status()["recent_requests"]
+    lines = [each.message for each in caplog.records if each.name == "twinpool.requests"]
+    assert list(map(json.loads, lines)) == [record] * is_logged
+    assert "secret" not in json.dumps(record)
+    assert (
+        record.items()
+        >= {
+            "id": reply["id"],
+            "placement": "split",
+            "prefill_worker": "P",
+            "decode_worker": "D",
+            "reason": "the only option under always",
+            "prompt_tokens": 8,
+            "output_tokens": 7,
+            "finish_reason": "stop",
+        }.items()
+    )
+    assert record["queue_s"] + record["prefill_s"] == pytest.approx(record["ttft_s"], abs=1e-3)
+
+
+def test_spans_reach_the_collector_under_the_clients_trace(new_cluster):
+    spans = []
+
+    class Collector(BaseHTTPRequestHandler):
+        def do_POST(self):
+            body = self.rfile.read(int(self.headers["Content-Length"]))
+            if self.path == "/v1/traces":
+                [resource] = ExportTraceServiceRequest.FromString(body).resource_spans
+                spans.extend(resource.scope_spans[0].spans)
+            self.send_response(200)
+            self.end_headers()
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Collector) as collector:
+        threading.Thread(target=collector.serve_forever, daemon=True).start()
+        cluster = split(
+            new_cluster(otlp_traces_endpoint=f"http://127.0.0.1:{collector.server_port}")
+        )
+        headers = {"traceparent": f"00-{TRACE_ID}-{PARENT_ID}-01"}
+        cluster.http.post("/v1/completions", json={"prompt": "abc<sep>"}, headers=headers)
+        cluster.stop_router()
+        collector.shutdown()
+
+    *phases, request = spans
+    assert (request.trace_id.hex(), request.parent_span_id.hex()) == (TRACE_ID, PARENT_ID)
+    names = [span.name for span in phases if span.name != "memory"]
+    assert names == ["queue", "prefill", "transfer", "decode"]
+    assert {span.parent_span_id for span in phases} == {request.span_id}
+    assert phases[0].start_time_unix_nano == request.start_time_unix_nano
+    assert phases[-1].end_time_unix_nano == request.end_time_unix_nano
+    attributes = {each.key: each.value.string_value for each in request.attributes}
+    assert attributes["twinpool.placement"] == "split"

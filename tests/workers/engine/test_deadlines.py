@@ -1,0 +1,169 @@
+"""The scheduler against the targets, on a virtual clock with a small CPU model's costs."""
+
+from dataclasses import replace
+from itertools import pairwise
+
+import pytest
+
+from tests.rigs.fake_model import COSTS
+from tests.rigs.lone_engine import LoneEngine
+from twinpool.proto.settings import Slo
+
+SLO = Slo()
+
+
+def engine(costs=COSTS, **settings):
+    roomy = {"block_size": 16, "num_blocks": 4096, "max_model_len": 16384}
+    return LoneEngine(costs, **roomy | {"max_num_batched_tokens": 2048} | settings)
+
+
+def prompt(name, length):
+    return [sum(map(ord, str(name)))] + [7] * (length - 1)
+
+
+def submit(rig, name, length, max_tokens=1, **options):
+    rig.submit(name, prompt(name, length), max_tokens, **options)
+
+
+def gaps(rig, name):
+    return [later - earlier for earlier, later in pairwise(rig.token_times[name])]
+
+
+def test_a_short_prompt_passes_long_ones_at_the_next_step_and_they_lose_little():
+    rig = engine()
+    submit(rig, "long", 3072)
+    submit(rig, "longer", 3100)
+    rig.step()
+    submit(rig, "short", 48)
+    assert rig.step()["short"] == 48
+    assert rig.now < 0.4
+    rig.run()
+    assert rig.now < 1.1 * (COSTS.of_chunk(0, 3072) + COSTS.of_chunk(0, 3100))
+    rig.assert_right_and_clean()
+
+
+def test_chunks_are_the_largest_that_keep_the_itl_target_and_shrink_as_the_context_grows():
+    rig = engine()
+    submit(rig, "stream", 10, 400)
+    rig.step()
+    submit(rig, "long", 4000)
+    chunks = [step["long"] for step in rig.run() if "long" in step]
+    assert 0.6 * SLO.itl_s < min(gaps(rig, "stream")[: len(chunks) - 1])
+    assert max(gaps(rig, "stream")) <= SLO.itl_s
+    assert chunks[-2] < chunks[0] / 2
+
+
+def test_a_chunk_is_counted_from_the_stream_that_has_waited_longest():
+    sizes = []
+    for waited_s in (0, 0.08):
+        rig = engine()
+        submit(rig, "stream", 10, 9)
+        rig.step()
+        rig.now += waited_s
+        submit(rig, "long", 1000)
+        sizes.append(rig.step()["long"])
+    assert sizes[1] < sizes[0] * 0.55
+
+
+def test_on_a_noisy_machine_chunks_leave_room_for_the_slow_steps():
+    rig = engine()
+    slow = replace(COSTS, token_s=2 * COSTS.token_s, pair_s=2 * COSTS.pair_s)
+    submit(rig, "stream", 10, 200)
+    submit(rig, "long", 6000)
+    for index in range(100):
+        rig.costs = slow if index % 10 == 0 else COSTS
+        rig.step()
+    assert max(gaps(rig, "stream")[31:]) <= SLO.itl_s
+
+
+def test_a_prompt_makes_progress_even_when_the_itl_target_cannot_be_met():
+    rig = engine(slo=Slo(itl_ms=1))
+    submit(rig, "stream", 10, 100)
+    rig.step()
+    submit(rig, "long", 30)
+    assert all("long" in step for step in [rig.step() for _ in range(20)])
+    rig.run()
+    rig.assert_right_and_clean()
+
+
+def test_no_more_streams_are_admitted_than_can_keep_the_itl_target():
+    rig = engine()
+    for index in range(100):
+        rig.submit(index, [index] * 4, 150)
+    assert 20 < max(map(len, rig.run())) < 60
+    assert max(gap for index in range(100) for gap in gaps(rig, index)) <= SLO.itl_s
+    rig.assert_right_and_clean()
+
+
+def test_a_long_cold_prompt_is_on_time_amid_endless_short_ones():
+    rig = engine()
+    submit(rig, "long", 1500)
+    for index in range(1000):
+        if rig.tokens["long"]:
+            break
+        rig.submit(index, [index % 200, index // 200] * 12, 1)
+        rig.step()
+    assert rig.token_times["long"][0] <= SLO.ttft_s(1500)
+
+
+@pytest.mark.parametrize(("one", "endless"), [(800, 70), (20, 800)])
+def test_an_overdue_prompt_is_served_while_others_take_all_the_time_there_is(one, endless):
+    rig = engine()
+    submit(rig, "overdue", one, fields={"waited_s": 100})
+    for index in range(400):
+        if rig.engine.load().waiting < 3:
+            rig.submit(index, [index % 200, index // 200] * (endless // 2), 1)
+        rig.step()
+    assert rig.tokens["overdue"]
+
+
+def test_a_prompt_that_cannot_be_on_time_gives_way_to_those_that_can():
+    rig = engine()
+    submit(rig, "hopeless", 2000, fields={"waited_s": SLO.ttft_s(2000) - 1})
+    for name in "AB":
+        submit(rig, name, 500)
+    rig.run()
+    assert rig.token_times["B"][0] <= SLO.ttft_s(500) < rig.token_times["hopeless"][0]
+    rig.assert_right_and_clean()
+
+
+def test_priority_goes_before_deadline():
+    rig = engine()
+    submit(rig, "short", 48)
+    submit(rig, "urgent", 1000, fields={"priority": -1})
+    rig.run()
+    assert rig.token_times["urgent"][0] <= rig.token_times["short"][0]
+
+
+def test_four_prompts_advance_together_and_only_one_of_them_is_long():
+    rig = engine(
+        max_num_partial_prefills=4, max_long_partial_prefills=1, long_prefill_token_threshold=10000
+    )
+    for name, length in {"L1": 10500, "L2": 10600}.items():
+        submit(rig, name, length)
+    assert list(rig.step()) == ["L1"]
+    for name in "abcd":
+        submit(rig, name, 600)
+    step = rig.step()
+    assert sorted(step) == ["L1", "a", "b", "c"]
+    assert max(step.values()) < 1.3 * min(step.values())
+    both = [each for each in rig.run() if {"L1", "L2"} <= each.keys()]
+    assert len(both) <= 1  # the step in which one ends and the other begins
+    rig.assert_right_and_clean()
+
+
+def test_one_partial_prefill_is_first_come_first_served():
+    rig = engine(max_num_partial_prefills=1)
+    submit(rig, "long", 1000)
+    rig.step()
+    submit(rig, "short", 48)
+    rig.run()
+    assert rig.token_times["long"][0] <= rig.token_times["short"][0]
+
+
+def test_the_threshold_caps_what_one_prompt_takes_of_a_shared_step():
+    rig = LoneEngine(max_num_batched_tokens=32, long_prefill_token_threshold=10)
+    submit(rig, "A", 100)
+    assert rig.step() == {"A": 32}
+    submit(rig, "B", 100)
+    assert rig.step() == {"A": 10, "B": 10}

@@ -1,0 +1,198 @@
+"""Which sequences are on this worker, in what state, and holding which blocks.
+
+Memory goes by rank: priority, then arrival. The worst-ranked holder gives up its blocks first, so
+the oldest always advances.
+"""
+
+import math
+from bisect import bisect_left, insort
+from collections.abc import Callable, Iterable
+from operator import attrgetter
+from typing import Any
+
+from twinpool.proto import worker_pb2 as pb
+from twinpool.proto.settings import WorkerSettings
+from twinpool.workers.engine.blocks import BlockPool
+from twinpool.workers.engine.sequence import Role, Sequence, State
+
+by_rank = attrgetter("rank")
+by_deadline: Callable[[Sequence], Any] = attrgetter("priority", "deadline", "id")
+
+
+class Roster:
+    def __init__(self, settings: WorkerSettings, blocks: BlockPool, totals: pb.Totals) -> None:
+        self._engine = engine = settings.engine
+        self._slo = settings.slo
+        self._block_size = engine.block_size
+        # With no more sequences than tokens a step, every decode advances at every step.
+        self._num_slots = min(engine.max_num_seqs, engine.max_num_batched_tokens)
+        self._blocks = blocks
+        self._totals = totals
+        self.sequences: dict[int, Sequence] = {}
+        # Each sequence is in one of these lists. The first two are by deadline, the rest by rank.
+        self.short_prompts: list[Sequence] = []  # waiting, to be computed
+        self.long_prompts: list[Sequence] = []
+        self.offers: list[Sequence] = []  # waiting, to receive their KV
+        self.running: list[Sequence] = []
+        self.receiving: list[Sequence] = []  # parked ones too; each has its slot already
+        self.sending: list[Sequence] = []
+        self.is_full = False  # someone was refused in this step, and nobody may pass them
+        self._most_streams = math.inf
+
+    def load(self) -> pb.Load:
+        waiting = (self.short_prompts, self.long_prompts, self.offers, self.receiving)
+        return pb.Load(
+            running=len(self.running),
+            waiting=sum(map(len, waiting)),
+            blocks_held=self._blocks.num_held,
+            blocks_total=self._blocks.num_blocks,
+            block_size=self._block_size,
+            slots_total=self._num_slots,
+        )
+
+    def is_long(self, seq: Sequence) -> bool:
+        return 0 < self._engine.long_prefill_token_threshold < len(seq.prompt_ids)
+
+    def add(self, seq: Sequence, waiting_since: float) -> str | None:
+        """Queue a sequence, or give the reason why it could never run here."""
+        needed = len(seq.prompt_ids) + seq.params.max_tokens
+        capacity = min(self._blocks.num_blocks * self._block_size, self._engine.max_model_len)
+        if needed > capacity:
+            return f"the sequence may reach {needed} tokens, and this worker holds {capacity}"
+        if seq.id in self.sequences:
+            return "the sequence is here already"
+        self.sequences[seq.id] = seq
+        self._expect(seq, waiting_since)
+        self._enter(seq)
+        return None
+
+    def reopen(self, most_streams: float) -> None:
+        """Start a step's admissions, which stop at this many sequences if memory does not first."""
+        self.is_full, self._most_streams = False, most_streams
+
+    def num_cached_tokens(self, seq: Sequence) -> int:
+        return len(self._find_prefix(seq)) * self._block_size
+
+    def admit(self, seq: Sequence) -> bool:
+        """Give a waiting sequence a slot, and blocks for all of its tokens; or nothing."""
+        is_inbound, blocks = seq.role is Role.INBOUND, None
+        if len(self.running) + len(self.receiving) + 1 <= min(self._num_slots, self._most_streams):
+            prefix = self._find_prefix(seq)
+            needed = self._num_blocks_for(seq.num_tokens + is_inbound)
+            blocks = self._blocks.acquire(needed - len(prefix), prefix)
+        if blocks is None:
+            self.is_full = True
+            return False
+        seq.block_ids, seq.num_computed_tokens = tuple(blocks), len(prefix) * self._block_size
+        self._move(seq, State.HOLDING if is_inbound else State.RUNNING)
+        if self._engine.enable_prefix_caching and not (is_inbound or seq.num_output_tokens):
+            self._totals.prefix_cache_queries += seq.num_tokens
+            self._totals.prefix_cache_hits += seq.num_computed_tokens
+        return True
+
+    def grow(self, now: float) -> list[Sequence]:
+        """Find blocks for every known token of those running, and return whoever lost theirs.
+
+        No plan may be in flight: a block that is taken away is used again at once.
+        """
+        victims = []
+        for seq in self.running.copy():
+            while seq.state is State.RUNNING and (missing := self._num_missing_blocks(seq)):
+                if blocks := self._blocks.acquire(missing):
+                    seq.block_ids += tuple(blocks)
+                else:
+                    holders = (self.running, self.receiving, self.sending)
+                    victims.append(max((each[-1] for each in holders if each), key=by_rank))
+                    self._preempt(victims[-1], now)
+        return victims
+
+    def hold(self, seq: Sequence) -> None:
+        """Stop computing an outbound sequence, and keep its KV."""
+        self._move(seq, State.HOLDING)
+
+    def resume(self, seq: Sequence) -> None:
+        """Start computing an inbound sequence, as one of this worker's own."""
+        self._move(seq, State.RUNNING)
+        seq.role = Role.LOCAL
+
+    def remove(self, seq: Sequence) -> None:
+        if seq.state is not State.ENDED:
+            self._move(seq, State.ENDED)
+            del self.sequences[seq.id]
+            self._release_if_unused(seq)
+
+    def pin(self, sequences: Iterable[Sequence]) -> None:
+        """Keep the blocks of these sequences, even if they end, until `unpin`."""
+        for seq in sequences:
+            seq.num_plans_in_flight += 1
+
+    def unpin(self, sequences: Iterable[Sequence]) -> None:
+        for seq in sequences:
+            seq.num_plans_in_flight -= 1
+            self._release_if_unused(seq)
+
+    def advance(self, seq: Sequence, num_tokens: int) -> None:
+        """Note that the KV of the next tokens is in the cache, computed or received."""
+        first = seq.num_computed_tokens // self._block_size
+        seq.num_computed_tokens += num_tokens
+        last = seq.num_computed_tokens // self._block_size
+        if last > first and self._engine.enable_prefix_caching:
+            hashes = seq.hashes.blocks(first, last)
+            for block, block_hash in zip(seq.block_ids[first:last], hashes, strict=True):
+                self._blocks.publish(block, block_hash)
+
+    def _find_prefix(self, seq: Sequence) -> list[int]:
+        # The last known token is always computed, for its logits. For an inbound sequence that is
+        # the one that the sender is about to sample.
+        num_reusable = seq.num_tokens - (seq.role is not Role.INBOUND)
+        return self._blocks.find_prefix(seq.hashes.blocks(0, num_reusable // self._block_size))
+
+    def _expect(self, seq: Sequence, waiting_since: float) -> None:
+        seq.deadline = waiting_since + self._slo.ttft_s(seq.num_tokens)
+        seq.num_cached_tokens = self.num_cached_tokens(seq)
+
+    def _preempt(self, seq: Sequence, now: float) -> None:
+        """One of our own waits to be recomputed. A hand-off ends, for the router to rebuild."""
+        self._totals.preemptions += 1
+        if seq.role is Role.LOCAL:
+            self._release(seq)
+            self._expect(seq, now)
+            self._move(seq, State.WAITING)
+        else:
+            self.remove(seq)
+
+    def _move(self, seq: Sequence, state: State) -> None:
+        """The one place where a sequence's state changes."""
+        source, key = self._list_of(seq)
+        del source[bisect_left(source, key(seq), key=key)]
+        seq.state = state
+        if state is not State.ENDED:
+            self._enter(seq)
+
+    def _enter(self, seq: Sequence) -> None:
+        target, key = self._list_of(seq)
+        insort(target, seq, key=key)
+
+    def _list_of(self, seq: Sequence) -> tuple[list[Sequence], Callable[[Sequence], Any]]:
+        is_inbound = seq.role is Role.INBOUND
+        if seq.state is State.RUNNING:
+            return self.running, by_rank
+        if seq.state is State.HOLDING:
+            return self.receiving if is_inbound else self.sending, by_rank
+        if is_inbound:
+            return self.offers, by_rank
+        return self.long_prompts if self.is_long(seq) else self.short_prompts, by_deadline
+
+    def _release_if_unused(self, seq: Sequence) -> None:
+        if seq.state is State.ENDED and not seq.num_plans_in_flight:
+            self._release(seq)
+
+    def _release(self, seq: Sequence) -> None:
+        self._blocks.release(seq.block_ids)
+        seq.block_ids, seq.num_computed_tokens = (), 0
+
+    def _num_missing_blocks(self, seq: Sequence) -> int:
+        return max(0, self._num_blocks_for(seq.num_tokens) - len(seq.block_ids))
+
+    def _num_blocks_for(self, num_tokens: int) -> int:
+        return -(-num_tokens // self._block_size)
