@@ -1,6 +1,6 @@
 """Time the model runner on a CPU, beside ceilings that are measured in the same run.
 
-    python benchmarks/kernels.py [--model NAME_OR_FOLDER] [--threads N] [--dummy]
+    python benchmarks/runner.py [--model NAME_OR_FOLDER] [--threads N] [--dummy]
 
 Decode must read every weight and the whole context's KV, so its ceiling is the memory's bandwidth.
 Prefill's is the rate of multiply-adds on values that never leave the registers.
