@@ -9,7 +9,7 @@ from harness import argument_parser, config, fetch, twinpool
 from prometheus_client.parser import text_string_to_metric_families
 
 COUNTERS = {"computed": "twinpool_prompt_tokens_computed", "moved": "twinpool_kv_transfer_bytes"}
-NOTES = " ".join(f"On day {day} the river rose by {day * 7 % 10} cm." for day in range(10, 65))
+NOTES = " ".join(f"On day {day} the river rose by {day * 7 % 10} cm." for day in range(10, 69))
 QUESTIONS = [f"{NOTES}\nWhat are these notes about?", "And on which day did it rise the most?"]
 
 

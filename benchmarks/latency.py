@@ -37,9 +37,10 @@ def main() -> None:
     parser.add_argument("--workloads", nargs="+", default=WORKLOADS)
     parser.add_argument("--layouts", nargs="*", default=LAYOUTS, choices=[*LAYOUTS, "never"])
     parser.add_argument("--peer", action="append", default=[], metavar="NAME=COMMAND")
+    parser.add_argument("--rounds", type=int, default=1, help="of the layouts, taking turns")
     options = parser.parse_args()
 
-    for layout in options.layouts:
+    for layout in options.layouts * options.rounds:
         mode, _, is_fcfs = layout.partition("-")
         keys = config(options.model, mode, **FCFS if is_fcfs else {})
         workloads = [each for each in options.workloads if each == "fast_lane" or not is_fcfs]

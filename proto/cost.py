@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, fields
 from operator import mul
+from statistics import median
 from typing import NamedTuple, Self
 
 from twinpool.proto import worker_pb2 as pb
@@ -15,8 +16,11 @@ from twinpool.proto.fit import LinearFit
 
 _REFIT_AFTER_S = 0.1  # of steps
 _NUM_OVERRUNS = 200
-_LOOPBACK_BYTE_S = 1 / 0.5e9  # about what gRPC does; assumed until a link has carried some bulk
+_OVERRUN_LIFE_S = 30.0  # of steps
+_WIDEST_MARGIN = 3.0  # no chunk is small enough to hide a pause of the whole machine
+_LOOPBACK_TRANSFER_S, _LOOPBACK_BYTE_S = 0.002, 1 / 0.5e9  # about what gRPC does on one host
 _BULK_BYTES = 1 << 20
+_NUM_TRANSFERS = 9
 _FIRST_MARGIN = 1.3  # until real steps have shown how noisy this machine is
 
 
@@ -41,7 +45,7 @@ class Work(NamedTuple):
         return cls(1, tokens, pairs, context, samples)
 
     @classmethod
-    def of_streams(cls, num_streams: int, num_context_tokens: float) -> Self:
+    def of_streams(cls, num_streams: float, num_context_tokens: float) -> Self:
         return cls(1, num_streams, num_context_tokens, num_context_tokens, num_streams)
 
 
@@ -94,7 +98,8 @@ class StepModel:
         self.costs = StepCosts()
         self._fit = LinearFit(len(Work._fields))
         self._long_step_s = itl_s / 2
-        self._overruns = deque([_FIRST_MARGIN] * 2, maxlen=_NUM_OVERRUNS)
+        self._overruns = deque([(0.0, _FIRST_MARGIN)], maxlen=_NUM_OVERRUNS)  # when, and by what
+        self._observed_s = 0.0
         self._unfitted_s = 0.0
 
     def calibrate(self, timings: Iterable[tuple[Work, float]]) -> None:
@@ -106,7 +111,9 @@ class StepModel:
         if work.tokens > work.samples and (predicted := self.costs.of(work)):
             # The margin is for steps near the ITL target. A hiccup that doubles a short step says
             # that a long one may be late by as many seconds, not that it may take twice as long.
-            self._overruns.append(1 + (seconds - predicted) / max(predicted, self._long_step_s))
+            overrun = 1 + (seconds - predicted) / max(predicted, self._long_step_s)
+            self._overruns.append((self._observed_s, min(max(1, overrun), _WIDEST_MARGIN)))
+        self._observed_s += seconds
         self._fit.observe(_kind(work), work, seconds)
         self._unfitted_s += seconds
         if self._unfitted_s >= _REFIT_AFTER_S:
@@ -115,10 +122,11 @@ class StepModel:
     def _refit(self) -> None:
         self._unfitted_s = 0.0
         self._fit.refit()
-        p99 = sorted(self._overruns)[int(0.99 * len(self._overruns))]
+        recent = [by for at, by in self._overruns if self._observed_s - at < _OVERRUN_LIFE_S]
+        p99 = sorted(recent)[int(0.99 * len(recent))] if recent else _FIRST_MARGIN
         step_s, token_s, pair_s, context_s, sample_s = self._fit.rates
         error = self._fit.median_error
-        self.costs = StepCosts(step_s, token_s, pair_s, context_s, sample_s, max(1, p99), error)
+        self.costs = StepCosts(step_s, token_s, pair_s, context_s, sample_s, p99, error)
 
 
 def _kind(work: Work) -> tuple[int, int, bool]:
@@ -128,29 +136,38 @@ def _kind(work: Work) -> tuple[int, int, bool]:
 
 
 class LinkModel:
-    """The time that KV takes from one worker to another, corrected from each real transfer."""
+    """The time that KV takes from one worker to another, from the medians of recent transfers.
+
+    A small transfer is all latency, and a large one gives the time for a byte.
+    """
 
     def __init__(self) -> None:
-        self._fit = LinearFit(2)
+        # Two guesses each, so that one stalled transfer is outvoted.
+        self._transfer_s = deque([_LOOPBACK_TRANSFER_S] * 2, maxlen=_NUM_TRANSFERS)
+        self._byte_s = deque([_LOOPBACK_BYTE_S] * 2, maxlen=_NUM_TRANSFERS)
+        self._errors: deque[float] = deque(maxlen=4 * _NUM_TRANSFERS)
         self.num_transfers = 0
+        self.used_at = 0.0
 
     @property
     def median_error(self) -> float | None:
-        return self._fit.median_error
+        return median(self._errors) if self._errors else None
 
     @property
     def rates(self) -> tuple[float, float]:
         """Seconds for a transfer, and for a byte."""
-        transfer_s, byte_s = self._fit.rates
-        return transfer_s, byte_s or _LOOPBACK_BYTE_S
+        return median(self._transfer_s), median(self._byte_s)
 
     def of(self, num_bytes: float) -> float:
         transfer_s, byte_s = self.rates
         return transfer_s + byte_s * num_bytes
 
-    def observe(self, num_bytes: int, seconds: float) -> None:
-        self.num_transfers += 1
-        # A small transfer is all latency, and would say nonsense about the time for a byte.
-        amounts = (1, num_bytes if num_bytes >= _BULK_BYTES else 0)
-        self._fit.observe(num_bytes.bit_length() // 2, amounts, seconds)
-        self._fit.refit()
+    def observe(self, num_bytes: int, seconds: float, now: float) -> None:
+        self.num_transfers, self.used_at = self.num_transfers + 1, now
+        if seconds > 0:
+            self._errors.append(abs(self.of(num_bytes) - seconds) / seconds)
+        transfer_s, byte_s = self.rates
+        if num_bytes < _BULK_BYTES:
+            self._transfer_s.append(max(0, seconds - byte_s * num_bytes))
+        else:
+            self._byte_s.append(max(0, seconds - transfer_s) / num_bytes)

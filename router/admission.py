@@ -1,4 +1,4 @@
-"""Whether there is room in the queue. A choice is queued until its first token."""
+"""Whether there is room in the queue. A choice is queued until it is decoding."""
 
 import math
 from collections import Counter
@@ -38,10 +38,11 @@ class Backlog:
                 del self._prompts[choice.prompt]
                 self._num_tokens -= len(choice.prompt)
 
-    def objection(self, num_choices: int, num_tokens: int) -> str | None:
+    def objection(self, num_choices: int, num_tokens: int, num_unparsed: int = 0) -> str | None:
         """An empty queue takes any request, so none is refused for good."""
-        if self._choices and len(self._choices) + num_choices > self._max_choices:
-            return f"{len(self._choices)} requests are queued, and the limit is {self._max_choices}"
+        num_queued = len(self._choices) + num_unparsed
+        if num_queued and num_queued + num_choices > self._max_choices:
+            return f"{num_queued} requests are queued, and the limit is {self._max_choices}"
         if self._choices and self._num_tokens + num_tokens > self._max_tokens:
             return f"{self._num_tokens} tokens are queued, and the limit is {self._max_tokens}"
         return None
@@ -52,10 +53,11 @@ def size_of(prompts: Sequence[Sequence[Choice]]) -> tuple[int, int]:
 
 
 def overloaded(objection: str, workers: Collection[WorkerView]) -> ApiError:
-    """Clients are asked back when the least busy worker has read the prompt that it is on."""
+    """Clients are asked back when the first of the busy workers has read its oldest prompt."""
     waits = [
-        next((each.prefill_s(worker.costs) for each in worker.prompts.values()), 0)
+        next(iter(worker.prompts.values())).prefill_s(worker.costs)
         for worker in workers
+        if worker.prompts
     ]
     retry_after_s = min(_LONGEST_RETRY_S, max(1, math.ceil(min(waits, default=0))))
     message = f"the server is overloaded: {objection}"

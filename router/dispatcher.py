@@ -4,7 +4,8 @@ Each placement of a choice is an attempt with an id of its own. Whatever goes wr
 answer is the same: cancel it on both sides, and start another from the choice's tokens.
 """
 
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import count
 
@@ -19,6 +20,7 @@ from twinpool.router.worker_view import WorkerView
 
 MAX_SPLIT_FAILURES = 2  # after these, a choice is computed where it is decoded
 MAX_FAILURES = 5
+_PLACED_AT_ONCE = 8  # a thousand in one go would stall every stream
 WORKER_WAIT_S = 120.0  # how long a choice waits when there is no worker at all
 
 
@@ -52,7 +54,12 @@ class Rebuilt:
     reason: str
 
 
-Action = Send | Deliver | Fail | Placed | Rebuilt
+@dataclass(frozen=True, slots=True)
+class PlaceSoon:
+    """Call `place_some`, after whatever else is waiting to be done."""
+
+
+Action = Send | Deliver | Fail | Placed | Rebuilt | PlaceSoon
 
 
 @dataclass
@@ -71,7 +78,8 @@ class Dispatcher:
         self.backlog = Backlog(settings)
         self._lives: dict[Choice, _Life] = {}
         self._attempts: dict[int, Attempt] = {}
-        self._unplaced: dict[Choice, float] = {}  # with their deadlines
+        self._pending: deque[Choice] = deque()
+        self._unplaced: dict[Choice, float] = {}  # for want of a worker, with their deadlines
         self._actions: list[Action] = []
 
     @property
@@ -82,32 +90,40 @@ class Dispatcher:
         actions, self._actions = self._actions, []
         return actions
 
-    def check_room(self, num_choices: int, num_tokens: int) -> None:
-        if objection := self.backlog.objection(num_choices, num_tokens):
+    def check_room(self, num_choices: int, num_tokens: int, num_unparsed: int = 0) -> None:
+        if objection := self.backlog.objection(num_choices, num_tokens, num_unparsed):
             raise overloaded(objection, self.workers.values())
 
     def submit(self, prompts: Sequence[Sequence[Choice]], now: float) -> None:
         """Start a request, given the choices of each prompt, or raise a 429 and start nothing."""
         self.check_room(*size_of(prompts))
-        if self._settings.refuse_late_requests:
+        if self._settings.refuse_late_requests and self._lives:
             self._check_on_time(prompts[0][0], now)
         # A prompt's first choice goes ahead, so that the others find it cached.
         for leader, *followers in prompts:
             self.backlog.add((leader, *followers))
             self._lives.update({choice: _Life() for choice in followers})
             self._lives[leader] = _Life(followers)
-            self._start(leader, now)
+        first, *others = (choices[0] for choices in prompts)
+        self._start(first, now)
+        self._start_soon(others)
 
-    def cancel(self, choices: Sequence[Choice], now: float) -> None:
-        # Followers go first, or the end of their leader would start them.
-        for choice in reversed(choices):
-            self._end(choice, now)
+    def place_some(self, now: float) -> None:
+        for _ in range(min(_PLACED_AT_ONCE, len(self._pending))):
+            if (choice := self._pending.popleft()) in self._lives:
+                self._start(choice, now)
+        if self._pending:
+            self._actions.append(PlaceSoon())
+
+    def cancel(self, choices: Sequence[Choice]) -> None:
+        for choice in choices:
+            self._end(choice)
 
     def attach(self, info: WorkerInfo, snapshot: pb.Report, now: float) -> None:
         worker = self.workers[info.id] = WorkerView(info)
-        worker.update(snapshot)
-        for choice in list(self._unplaced):
-            self._start(choice, now)
+        worker.update(snapshot, now)
+        self._start_soon(self._unplaced)
+        self._unplaced.clear()
 
     def detach(self, worker_id: str, now: float) -> None:
         worker = self.workers.pop(worker_id)
@@ -118,7 +134,7 @@ class Dispatcher:
 
     def on_report(self, worker_id: str, report: pb.Report, now: float) -> None:
         worker = self.workers[worker_id]
-        worker.update(report)
+        worker.update(report, now)
         for progress in report.progress:
             if attempt := self._attempts.get(progress.seq_id):
                 attempt.on_progress(worker, progress.num_computed_tokens, now)
@@ -134,19 +150,15 @@ class Dispatcher:
                 self._send(worker, pb.Command(cancel=pb.Cancel(seq_id=notice.seq_id)))
 
     def tick(self, now: float) -> None:
+        for worker in self.workers.values():
+            worker.forget_idle_links(now)
         for choice in [each for each, deadline in self._unplaced.items() if now >= deadline]:
-            self._fail(choice, ApiError(503, f"no worker was ready in {WORKER_WAIT_S:g} s"), now)
+            self._fail(choice, ApiError(503, f"no worker was ready in {WORKER_WAIT_S:g} s"))
 
     def _check_on_time(self, choice: Choice, now: float) -> None:
         placement = self._place(choice, 0, now)
-        if placement and (placement.option.prefill.is_late or placement.option.prefill.num_misses):
-            predicted_s = placement.route.predicted_ttft_s
-            target_s = self._settings.slo.ttft_s(len(choice.prompt))
-            objection = (
-                f"the first token would take {predicted_s:.1f} s, against {target_s:.1f} s"
-                if placement.option.prefill.is_late
-                else "this request would make an earlier one miss its target"
-            )
+        if placement and placement.option.score.num_misses:
+            objection = "this request would be likely to miss its targets, or to make another miss"
             raise overloaded(objection, self.workers.values())
 
     def _place(self, choice: Choice, num_failures: int, now: float) -> Placement | None:
@@ -159,7 +171,6 @@ class Dispatcher:
         if placement is None:
             self._unplaced.setdefault(choice, now + WORKER_WAIT_S)
             return
-        self._unplaced.pop(choice, None)
         attempt = life.attempt = Attempt(next(self._attempt_ids), choice, placement.option)
         self._attempts[attempt.id] = attempt
         self._send(attempt.owner, attempt.submit(now))
@@ -175,21 +186,24 @@ class Dispatcher:
         self._actions.append(Deliver(choice, output, choice.accept(output, now)))
         if output.finish:
             self._placer.note_answer(len(choice.output_ids))
-            self._end(choice, now)
+            self._end(choice)
             return
         if attempt.is_decoding:
             self._lives[choice].num_failures = 0
-        if resume := attempt.on_tokens(now):
-            self._send(attempt.owner, resume)
+        self._go_on(attempt, attempt.on_tokens(now))
         if output.index == 0:
-            self.backlog.discard(choice)
-            self._start_followers(self._lives[choice], now)
+            self._start_followers(self._lives[choice])
+
+    def _go_on(self, attempt: Attempt, resume: pb.Command | None) -> None:
+        if resume:
+            self._send(attempt.owner, resume)
+        if attempt.is_decoding:
+            self.backlog.discard(attempt.choice)
 
     def _on_notice(self, attempt: Attempt, notice: pb.Notice, now: float) -> None:
         match notice.kind:
             case pb.Notice.PARKED:
-                if resume := attempt.on_parked(now):
-                    self._send(attempt.owner, resume)
+                self._go_on(attempt, attempt.on_parked(now))
             case pb.Notice.PREEMPTED:
                 attempt.choice.timeline.enter("memory", now)
             case pb.Notice.YIELDED:
@@ -197,7 +211,7 @@ class Dispatcher:
             case pb.Notice.BROKEN:
                 self._rebuild(attempt, notice.reason, now)
             case _:
-                self._fail(attempt.choice, ApiError(500, notice.reason), now)
+                self._fail(attempt.choice, ApiError(500, notice.reason))
 
     def _rebuild(self, attempt: Attempt, reason: str, now: float, is_failure: bool = True) -> None:
         choice = attempt.choice
@@ -206,29 +220,33 @@ class Dispatcher:
         life.num_failures += is_failure
         if life.num_failures >= MAX_FAILURES:
             message = f"gave up after {MAX_FAILURES} failures in a row; in the last, {reason}"
-            self._fail(choice, ApiError(500, message), now)
+            self._fail(choice, ApiError(500, message))
         else:
             choice.num_rebuilds += 1
             choice.timeline.enter("queue", now)
             self._actions.append(Rebuilt(choice, reason))
-            self._start(choice, now)
+            self._start_soon([choice])
 
-    def _fail(self, choice: Choice, error: ApiError, now: float) -> None:
+    def _fail(self, choice: Choice, error: ApiError) -> None:
         self._actions.append(Fail(choice, error))
-        self._end(choice, now)
+        self._end(choice)
 
-    def _end(self, choice: Choice, now: float) -> None:
+    def _end(self, choice: Choice) -> None:
         if life := self._lives.pop(choice, None):
             self.backlog.discard(choice)
             self._unplaced.pop(choice, None)
             self._abandon(life)
-            self._start_followers(life, now)
+            self._start_followers(life)
 
-    def _start_followers(self, life: _Life, now: float) -> None:
+    def _start_followers(self, life: _Life) -> None:
         followers, life.followers = life.followers, []
-        for follower in followers:
-            if follower in self._lives:
-                self._start(follower, now)
+        self._start_soon(followers)
+
+    def _start_soon(self, choices: Iterable[Choice]) -> None:
+        was_idle = not self._pending
+        self._pending.extend(choices)
+        if was_idle and self._pending:
+            self._actions.append(PlaceSoon())
 
     def _abandon(self, life: _Life) -> None:
         attempt, life.attempt = life.attempt, None

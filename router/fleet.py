@@ -10,7 +10,16 @@ from typing import Any
 from twinpool.proto import worker_pb2 as pb
 from twinpool.proto.settings import RouterSettings, WorkerInfo
 from twinpool.router.choice import Choice
-from twinpool.router.dispatcher import Action, Deliver, Dispatcher, Fail, Placed, Rebuilt, Send
+from twinpool.router.dispatcher import (
+    Action,
+    Deliver,
+    Dispatcher,
+    Fail,
+    Placed,
+    PlaceSoon,
+    Rebuilt,
+    Send,
+)
 from twinpool.router.errors import ApiError
 from twinpool.router.link import WorkerLink
 from twinpool.router.metrics import Metrics
@@ -47,8 +56,8 @@ class Fleet:
             elif info.address and info.id not in self._links:
                 self._links[info.id] = WorkerLink(self._router_id, info.id, info.address, self)
 
-    def check_room(self, num_choices: int) -> None:
-        self._dispatcher.check_room(num_choices, num_tokens=1)
+    def check_room(self, num_unparsed: int) -> None:
+        self._dispatcher.check_room(1, 1, num_unparsed)
 
     def submit(self, prompts: Sequence[Sequence[Choice]], listener: Listener) -> None:
         """Start a request, or raise a 429. The listener hears of each choice until `cancel`."""
@@ -59,7 +68,7 @@ class Fleet:
     def cancel(self, choices: Sequence[Choice]) -> None:
         for choice in choices:
             self._listeners.pop(choice, None)
-        self._dispatcher.cancel(choices, monotonic())
+        self._dispatcher.cancel(choices)
         self._flush()
 
     def fail_all(self, error: ApiError) -> None:
@@ -108,6 +117,10 @@ class Fleet:
         if views.keys() == self._workers.keys():
             self.is_warm.set()
 
+    def _place_some(self) -> None:
+        self._dispatcher.place_some(monotonic())
+        self._flush()
+
     def _flush(self) -> None:
         # A listener may cancel. What follows from that must wait its turn, or a worker could get
         # the cancel of an attempt before its submit.
@@ -128,6 +141,8 @@ class Fleet:
                     listener(action)
             case Send(worker_id, command):
                 self._links[worker_id].send(command)
+            case PlaceSoon():
+                asyncio.get_running_loop().call_soon(self._place_some)
             case Placed(route):
                 self._metrics.on_placed(route)
             case Rebuilt(_, reason):

@@ -9,7 +9,7 @@ from twinpool.proto.settings import Slo
 from twinpool.router.choice import Choice
 from twinpool.router.worker_view import PromptBooking, WorkerView
 
-_HORIZON = 64  # a worker's newest prompts; any before them are late, and give way
+_HORIZON = 64  # a worker's newest prompts, which are looked at one by one
 _CAUTION = 1.25  # a forecast knows nothing of the streams and the shorter prompts still to come
 
 
@@ -29,15 +29,18 @@ class DecodeForecast:
     num_context_tokens: int
     num_cached_tokens: int
     step_s: float
-    num_misses: int
+    must_wait: bool  # for a slot or for memory
     delay_s: float
 
 
 def forecast_prefill(worker: WorkerView, choice: Choice, slo: Slo, now: float) -> PrefillForecast:
     """The worker's own scheduling rule, run on the prompts that it has, with and without this."""
-    costs, streams = worker.costs, worker.streaming
-    decodes = Work.of_streams(streams.num_streams, streams.num_tokens)
-    its_pace = pace(costs, slo, decodes, 0 if worker.booked.num_streams else None)
+    costs, streams, booked = worker.costs, worker.streaming, worker.booked
+    # While the prompt is read, the streams go from those that there are to all that are booked.
+    decodes = Work.of_streams(
+        (streams.num_streams + booked.num_streams) / 2, (streams.num_tokens + booked.num_tokens) / 2
+    )
+    its_pace = pace(costs, slo, decodes, 0 if booked.num_streams else None)
     deadline = now - choice.waited_s(now) + slo.ttft_s(choice.num_tokens)
     cached = min(worker.num_cached_tokens(choice.prompt), choice.num_tokens - 1)
     booking = PromptBooking(choice.priority, deadline, choice.num_tokens, cached)
@@ -53,17 +56,23 @@ def forecast_prefill(worker: WorkerView, choice: Choice, slo: Slo, now: float) -
     ]
     before, after = triage(jobs[:-1]), triage(jobs)
     own = next(turn for turn in after if turn.job == len(jobs) - 1)
-    unseen_s = (len(worker.prompts) + 1 - len(jobs)) * after[-1].done_in_s / len(jobs)
-    ttft_s = own.done_in_s + (unseen_s if own.is_late else 0)
+    step_in_flight_s = its_pace.base_s / 2 if streams.num_streams else 0
+    ttft_s, is_late = step_in_flight_s + own.done_in_s, own.is_late
+    if num_unseen := len(worker.prompts) + 1 - len(jobs):
+        # Those beyond the horizon are taken to be like those within it, but due sooner.
+        unseen_s, (*_, oldest, newest) = num_unseen * after[-1].done_in_s / len(jobs), jobs
+        ahead_s = min(unseen_s, oldest.due_in_s) if 0 < oldest.due_in_s <= newest.due_in_s else 0
+        is_late = is_late or ttft_s + ahead_s > newest.due_in_s
+        ttft_s += unseen_s if is_late else ahead_s
     others_s = sum(t.done_in_s for t in after) - own.done_in_s - sum(t.done_in_s for t in before)
 
-    # What fits in one step costs a stream nothing that it was promised. Beyond that, each loses
-    # the time that the prompt takes, and an idle decode worker answers for the stream to come.
-    num_harmed = max(streams.num_streams, worker.info.pool == "decode")
-    harm_s = num_harmed * max(0, booking.prefill_s(costs) - its_pace.room_s)
-    num_misses = sum(turn.is_late for turn in after) - sum(turn.is_late for turn in before)
+    # Each stream loses the time that the prompt takes, and an idle decode worker answers for the
+    # stream to come. One step's worth in all is free: the targets leave room for it.
+    num_harmed = max(streams.num_streams, 1 if worker.info.pool == "decode" else 0)
+    harm_s = max(0, num_harmed * booking.prefill_s(costs) - its_pace.room_s)
+    num_misses = max(is_late, sum(t.is_late for t in after) - sum(t.is_late for t in before))
     delay_s = ttft_s + others_s + harm_s
-    return PrefillForecast(worker, booking, ttft_s, own.is_late, num_misses, delay_s)
+    return PrefillForecast(worker, booking, ttft_s, is_late, num_misses, delay_s)
 
 
 def forecast_decode(

@@ -104,7 +104,8 @@ class Placer:
         num_booked, is_misplaced = len(prefill.worker.prompts), False
         if decode:
             transfer_s, lag_s = self._transfer(prefill, decode)
-            num_misses += not prefill.is_late and (decode.num_misses or lag_s > self._slo.itl_s)
+            if not prefill.is_late and (decode.must_wait or lag_s > self._slo.itl_s):
+                num_misses += 1
             delay_s += decode.delay_s + transfer_s
             num_booked += decode.worker.booked.num_streams
             is_misplaced = decode.worker.info.pool == "prefill"
@@ -134,4 +135,6 @@ def _reason(best: Option, rest: list[Option], mode: Disaggregation) -> str:
         return f"fewer missed targets than {rest[0]}"
     if ours.is_decoding_in_prefill_pool < theirs.is_decoding_in_prefill_pool:
         return f"the decode pool has room, so not {rest[0]}"
+    if ours.delay_s == theirs.delay_s:
+        return f"as good as {rest[0]}, and no busier"
     return f"{theirs.delay_s - ours.delay_s:.3f} s less delay in all than {rest[0]}"

@@ -65,7 +65,7 @@ class Router:
 
         `work` is given an event that is set if the client leaves.
         """
-        self.fleet.check_room(self._num_preparing + 1)
+        self.fleet.check_room(self._num_preparing)
         self._num_preparing += 1
         is_abandoned = Event()
         try:

@@ -10,6 +10,8 @@ from twinpool.proto.cost import LinkModel, StepCosts
 from twinpool.proto.settings import WorkerInfo
 from twinpool.router.choice import Prompt
 
+_LINK_LIFE_S = 600.0
+
 
 @dataclass
 class PromptBooking:
@@ -49,7 +51,7 @@ class WorkerView:
         self.booked = StreamCount()  # all that will decode here
         self.streaming = StreamCount()  # those of them that have had their first token
 
-    def update(self, report: pb.Report) -> None:
+    def update(self, report: pb.Report, now: float) -> None:
         self.load = report.load
         if report.HasField("costs"):
             self.costs = StepCosts.from_wire(report.costs)
@@ -57,7 +59,15 @@ class WorkerView:
         self._cached.update(report.cached)
         for delivery in report.deliveries:
             if delivery.num_bytes:
-                self.links[delivery.receiver_id].observe(delivery.num_bytes, delivery.in_flight_s)
+                link = self.links[delivery.receiver_id]
+                link.observe(delivery.num_bytes, delivery.in_flight_s, now)
+
+    def forget_idle_links(self, now: float) -> None:
+        """A link that was once slow is avoided, and so would never be found to have recovered."""
+        for name in [
+            name for name, link in self.links.items() if now - link.used_at > _LINK_LIFE_S
+        ]:
+            del self.links[name]
 
     def num_cached_tokens(self, prompt: Prompt) -> int:
         size = self.load.block_size

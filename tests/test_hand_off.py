@@ -263,6 +263,7 @@ def test_failures_in_a_row_end_a_request_and_giving_way_does_not(kind, status):
     cluster.submit(PROMPT, 3)
     for attempt in range(1, 9):
         cluster.report("D", notices=[pb.Notice(seq_id=attempt, kind=kind)])
+        cluster.dispatcher.place_some(0)
     cluster.run()
     assert [error.status for error in cluster.errors.values()] == status
     cluster.assert_right_and_clean()

@@ -79,8 +79,20 @@ def test_costs_cross_the_wire_unchanged(costs):
     assert StepCosts.from_wire(pb.Costs.FromString(costs.to_wire().SerializeToString())) == costs
 
 
-def test_a_link_learns_that_it_is_slow():
+def test_one_long_pause_widens_the_margin_only_so_far_and_only_for_a_while():
+    model = StepModel(itl_s=0.2)
+    model.calibrate([(work, COSTS.of(work)) for work in (DECODE, CHUNK)])
+    model.observe(CHUNK, 5.0)
+    assert model.costs.margin == 3
+    for _ in range(3000):
+        model.observe(DECODE, COSTS.of(DECODE))
+    assert model.costs.margin < 1.5
+
+
+def test_a_link_ignores_one_stall_and_learns_that_it_is_slow():
     link = LinkModel()
+    link.observe(1 << 22, 9.0, now=0)
+    assert link.of(1 << 22) < 0.02
     for size in [1 << 20, 1 << 23] * 5:
-        link.observe(size, 0.01 + size / 1e7)
+        link.observe(size, 0.01 + size / 1e7, now=0)
     assert link.of(1 << 22) == pytest.approx(0.01 + (1 << 22) / 1e7, rel=0.2)

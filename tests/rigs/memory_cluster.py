@@ -82,7 +82,7 @@ class MemoryCluster:
 
     def cancel(self, choice):
         self._cancelled.add(choice)
-        self.dispatcher.cancel([choice], self.now)
+        self.dispatcher.cancel([choice])
         self._collect()
 
     def report(self, worker_id, **fields):
@@ -203,6 +203,8 @@ class MemoryCluster:
             case routing.Deliver(choice, output):
                 self.received[choice] += [token.id for token in output.tokens]
                 self.endings[choice] += bool(output.finish)
+            case routing.PlaceSoon():
+                self.streams["router", ROUTER].append(lambda: self.dispatcher.place_some(self.now))
             case routing.Fail(choice, error):
                 self.errors[choice] = error
             case routing.Rebuilt(_, reason):

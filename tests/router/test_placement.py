@@ -8,6 +8,7 @@ import pytest
 from tests.rigs.fake_model import COSTS, fake_settings
 from tests.rigs.memory_cluster import MemoryCluster
 from twinpool.proto import worker_pb2 as pb
+from twinpool.proto.cost import StepCosts
 from twinpool.proto.settings import Slo
 from twinpool.router.errors import ApiError
 
@@ -39,7 +40,7 @@ def is_good(choice):
 @pytest.mark.parametrize("num_streams", [0, 4])
 @pytest.mark.parametrize(
     ("mode", "length", "expected"),
-    [("auto", 32, "DD"), ("auto", 1000, "PD"), ("always", 32, "PD"), ("never", 1000, "DD")],
+    [("auto", 12, "DD"), ("auto", 1000, "PD"), ("always", 32, "PD"), ("never", 1000, "DD")],
 )
 def test_short_prompts_stay_local_and_long_ones_go_out(mode, length, expected, num_streams):
     cluster = cluster_of("P", "D", mode=mode)
@@ -50,6 +51,17 @@ def test_short_prompts_stay_local_and_long_ones_go_out(mode, length, expected, n
     cluster.run()
     assert where(choice) == tuple(expected)
     assert choice.first_token_s - 1 == pytest.approx(choice.route.predicted_ttft_s, rel=0.25)
+
+
+def test_a_prompt_that_would_stay_beside_one_stream_goes_out_to_spare_many():
+    placements = []
+    for num_streams in (1, 12):
+        cluster = cluster_of("P", "D")
+        for index in range(num_streams):
+            cluster.submit(text(index, 10), 200)
+        cluster.run_to(1)
+        placements.append(cluster.submit(text(99, 40), 20).route.kind)
+    assert placements == ["local", "split"]
 
 
 def test_the_decode_worker_helps_a_swamped_prefill_worker_and_keeps_its_streams_on_target():
@@ -75,21 +87,24 @@ def test_when_a_pool_is_empty_the_other_does_its_work(mode, alone):
     assert where(cluster_of(alone, mode=mode).submit(text(0, 500), 5)) == (alone, alone)
 
 
-def test_a_slow_link_is_learnt_and_avoided():
+def test_a_slow_link_is_avoided_and_later_tried_again():
     cluster = cluster_of("P", "D")
     delivery = pb.Delivery(receiver_id="D", num_bytes=1 << 20, in_flight_s=5000)
-    cluster.report("P", deliveries=[delivery])
+    cluster.report("P", deliveries=[delivery] * 3)
     assert where(cluster.submit(text(0, 1000), 20)) == ("D", "D")
+    cluster.pass_time(601)
+    assert where(cluster.submit(text(1, 1000), 20)) == ("P", "D")
 
 
 def test_a_busy_receiver_does_not_make_its_link_look_slow():
     cluster = cluster_of("D", mode="always")
     cluster.submit(text(0, 2000), 2)
     cluster.add_worker("P", "prefill", fake_settings(**ROOMY), COSTS)
-    cluster.submit(text(1, 500), 10)
+    for index in range(1, 4):
+        cluster.submit(text(index, 200), 10)
     cluster.run()
     link = cluster.dispatcher.workers["P"].links["D"]
-    assert (link.num_transfers, link.of(2000) < 0.001) == (1, True)
+    assert (link.num_transfers, link.of(2000) < 0.003) == (3, True)
 
 
 @pytest.mark.parametrize("mode", ["auto", "always"])
@@ -177,6 +192,40 @@ def test_a_request_larger_than_the_whole_queue_is_taken_when_it_is_empty():
     cluster.submit(text(0, 100), 2, n=5)
     cluster.run()
     cluster.assert_right_and_clean()
+
+
+def test_a_request_that_waits_for_a_decode_worker_is_still_queued():
+    cluster = cluster_of("P", "D", mode="always", engine={"max_num_seqs": 1})
+    choices = [cluster.submit(text(index, 10), 500) for index in range(4)]
+    cluster.run_to(1)
+    assert all(choice.output_ids for choice in choices)
+    assert cluster.dispatcher.backlog.size["requests"] == 3
+
+
+def test_a_wait_for_a_slot_counts_as_late_but_an_idle_cluster_refuses_nothing():
+    cluster = cluster_of("D", engine={"max_num_seqs": 1}, refuse_late_requests=True)
+    cluster.submit(text(0, 4000), 50)
+    cluster.run(until=lambda: not cluster.dispatcher.backlog.size["requests"])
+    with pytest.raises(ApiError, match="likely to miss"):
+        cluster.submit(text(1, 10), 50)
+
+
+def test_a_burst_beyond_the_horizon_of_the_forecast_is_still_spread_evenly():
+    cluster = MemoryCluster()
+    for name, token_s in {"P1": 1e-4, "P2": 1.01e-4}.items():
+        costs = StepCosts(step_s=1e-4, token_s=token_s)
+        cluster.add_worker(name, "prefill", fake_settings(**ROOMY), costs)
+    burst = [cluster.submit(text(index, 50), 1) for index in range(600)]
+    assert min(Counter(map(where, burst)).values()) > 270
+    assert burst[-1].route.predicted_ttft_s > 1.3
+
+
+def test_many_choices_are_placed_a_few_at_a_time():
+    cluster = cluster_of("D")
+    leader = cluster.submit(text(0, 20), 2, n=100)
+    cluster.run(until=lambda: leader.output_ids)
+    cluster.dispatcher.place_some(cluster.now)
+    assert len(cluster.dispatcher.workers["D"].prompts) == 8
 
 
 def overload(cluster):

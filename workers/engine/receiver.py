@@ -34,6 +34,7 @@ class Receiver:
     ) -> None:
         self._worker_id = worker_id
         self._block_size = settings.engine.block_size
+        self._slo = settings.slo
         self._shape = settings.checkpoint.shape
         self._pulse_s = settings.transfer_timeout_s / 4
         self._fingerprint = fingerprint
@@ -55,6 +56,7 @@ class Receiver:
     def admitted(self, seq: Sequence, now: float) -> None:
         transfer = self._transfers[seq.id]
         transfer.num_received = seq.num_computed_tokens
+        seq.deadline = now + self._slo.ttft_s(seq.num_tokens)
         self._outbox.progress(seq)
         self._acknowledge(transfer, now)
 

@@ -44,7 +44,7 @@ class Scheduler:
         roster = self._roster
         preempted = roster.grow(now)
         streams = [seq for seq in roster.running if seq.is_decoding]
-        roster.reopen(self._most_streams(streams + roster.receiving, costs))
+        roster.reopen(self._most_streams(streams, costs, now))
         chunks = [seq.next_chunk(1) for seq in streams]
         step = Schedule(costs, preempted, chunks, self._engine.max_num_batched_tokens - len(chunks))
         if roster.short_prompts or roster.long_prompts or len(streams) < len(roster.running):
@@ -52,10 +52,14 @@ class Scheduler:
         self._admit_offers(step)
         return step
 
-    def _most_streams(self, streams: list[Sequence], costs: StepCosts) -> float:
-        if not streams:
+    def _most_streams(self, streams: list[Sequence], costs: StepCosts, now: float) -> float:
+        receiving = self._roster.receiving
+        if not (everyone := streams + receiving):
             return math.inf
-        return most_streams(costs, self._slo, sum(seq.num_tokens for seq in streams) / len(streams))
+        mean_context = sum(seq.num_tokens for seq in everyone) / len(everyone)
+        # A prompt that its sender has put off must not keep out those that are on time.
+        num_put_off = sum(seq.last_token_at is None and seq.deadline < now for seq in receiving)
+        return most_streams(costs, self._slo, mean_context) + num_put_off
 
     def _add_prompts(self, step: Schedule, streams: list[Sequence], now: float) -> None:
         roster, costs = self._roster, step.costs
@@ -95,10 +99,10 @@ class Scheduler:
 
     def _admitted(self, order: list[Sequence], step: Schedule) -> Iterator[Sequence]:
         """Those that can be read now. A waiting one is given its memory when its turn comes."""
-        for seq in order:
+        # From the front each time: a prompt that ends in this step lifts a limit for those passed.
+        while seq := next((each for each in order if not self._must_wait(each, step)), None):
+            order.remove(seq)
             if seq.state is State.WAITING:
-                if self._roster.is_full or self._is_over_limit(seq, step):
-                    continue
                 if not self._engine.enable_chunked_prefill and not self._fits_whole(seq, step):
                     return
                 self._admit_offers(step, older_than=seq)
@@ -107,6 +111,10 @@ class Scheduler:
                 step.admitted.append(seq)
                 step.unfinished.add(seq)
             yield seq
+
+    def _must_wait(self, seq: Sequence, step: Schedule) -> bool:
+        is_waiting = seq.state is State.WAITING
+        return is_waiting and (self._roster.is_full or self._is_over_limit(seq, step))
 
     def _is_over_limit(self, seq: Sequence, step: Schedule) -> bool:
         if len(step.unfinished) >= (self._engine.max_num_partial_prefills or math.inf):

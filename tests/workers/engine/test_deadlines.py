@@ -161,6 +161,16 @@ def test_one_partial_prefill_is_first_come_first_served():
     assert rig.token_times["long"][0] <= rig.token_times["short"][0]
 
 
+def test_a_prompt_that_a_limit_held_back_is_next_when_the_limit_lifts():
+    rig = engine(max_num_partial_prefills=1)
+    for name in "ABC":
+        submit(rig, name, 333)
+    rig.step()
+    submit(rig, "urgent", 333, fields={"priority": -1})
+    rig.run()
+    assert list(rig.token_times) == ["A", "urgent", "B", "C"]
+
+
 def test_the_threshold_caps_what_one_prompt_takes_of_a_shared_step():
     rig = LoneEngine(max_num_batched_tokens=32, long_prefill_token_threshold=10)
     submit(rig, "A", 100)
