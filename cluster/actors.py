@@ -4,6 +4,7 @@ Each imports its own half of the product when it starts, and neither pays for th
 """
 
 import asyncio
+import gc
 import logging
 import os
 import sys
@@ -54,6 +55,12 @@ class Ended:
 Event = Running | Progress | WorkerReady | RouterListening | RouterWarm | Ended
 
 
+def _freeze_heap() -> None:
+    """A full collection would walk all that start-up made, and stall every stream for 100 ms."""
+    gc.collect()
+    gc.freeze()
+
+
 class _Actor:
     def __init__(self, user_home: str, main: Coroutine[Any, Any, None]) -> None:
         os.environ["HOME"] = user_home  # not Ray's private one: compiled kernels are cached here
@@ -94,6 +101,7 @@ class WorkerActor(_Actor):
             loop.call_soon_threadsafe(self._events.put_nowait, Progress(phase))
 
         worker = await load_worker(worker_id, settings, on_progress)
+        _freeze_heap()
         address = await worker.service.listen(_LOOPBACK)
         self._events.put_nowait(WorkerReady(address, worker.fingerprint))
         await worker.service.run()
@@ -118,6 +126,7 @@ class RouterActor(_Actor):
         from twinpool.router.server import RouterServer
 
         self._server = RouterServer(settings)
+        _freeze_heap()
         self._events.put_nowait(RouterListening(self._server.port))
         announcing = asyncio.create_task(self._announce_warm())
         await self._server.run()

@@ -17,7 +17,7 @@ from twinpool.proto.fit import LinearFit
 _REFIT_AFTER_S = 0.1  # of steps
 _NUM_OVERRUNS = 200
 _OVERRUN_LIFE_S = 30.0  # of steps
-_WIDEST_MARGIN = 3.0  # no chunk is small enough to hide a pause of the whole machine
+WIDEST_MARGIN = 3.0  # no chunk is small enough to hide a pause of the whole machine
 _LOOPBACK_TRANSFER_S, _LOOPBACK_BYTE_S = 0.002, 1 / 0.5e9  # about what gRPC does on one host
 _BULK_BYTES = 1 << 20
 _NUM_TRANSFERS = 9
@@ -112,7 +112,7 @@ class StepModel:
             # The margin is for steps near the ITL target. A hiccup that doubles a short step says
             # that a long one may be late by as many seconds, not that it may take twice as long.
             overrun = 1 + (seconds - predicted) / max(predicted, self._long_step_s)
-            self._overruns.append((self._observed_s, min(max(1, overrun), _WIDEST_MARGIN)))
+            self._overruns.append((self._observed_s, min(max(1, overrun), WIDEST_MARGIN)))
         self._observed_s += seconds
         self._fit.observe(_kind(work), work, seconds)
         self._unfitted_s += seconds

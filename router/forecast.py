@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from itertools import islice
 
-from twinpool.proto.cost import Work
+from twinpool.proto.cost import WIDEST_MARGIN, Work
 from twinpool.proto.pacing import Job, most_streams, pace, triage
 from twinpool.proto.settings import Slo
 from twinpool.router.choice import Choice
@@ -20,6 +20,7 @@ class PrefillForecast:
     ttft_s: float  # from now
     is_late: bool
     num_misses: int  # of TTFT targets: its own or others'
+    puts_streams_at_risk: bool  # its chunks are large enough that a slow step would be a late one
     delay_s: float  # its own wait, plus all that it adds to others'
 
 
@@ -69,10 +70,12 @@ def forecast_prefill(worker: WorkerView, choice: Choice, slo: Slo, now: float) -
     # Each stream loses the time that the prompt takes, and an idle decode worker answers for the
     # stream to come. One step's worth in all is free: the targets leave room for it.
     num_harmed = max(streams.num_streams, 1 if worker.info.pool == "decode" else 0)
-    harm_s = max(0, num_harmed * booking.prefill_s(costs) - its_pace.room_s)
+    own_s = booking.prefill_s(costs)
+    harm_s = max(0, num_harmed * own_s - its_pace.room_s)
     num_misses = max(is_late, sum(t.is_late for t in after) - sum(t.is_late for t in before))
     delay_s = ttft_s + others_s + harm_s
-    return PrefillForecast(worker, booking, ttft_s, is_late, num_misses, delay_s)
+    is_risky = bool(streams.num_streams) and WIDEST_MARGIN * own_s > slo.itl_s - its_pace.base_s
+    return PrefillForecast(worker, booking, ttft_s, is_late, num_misses, is_risky, delay_s)
 
 
 def forecast_decode(

@@ -2,7 +2,7 @@
 
 Each option is forecast in the cost model's seconds, so a cached prefix, a queue and a transfer
 are weighed against each other with no weights. The best misses the fewest targets; then keeps
-answers in the decode pool; then costs everyone the least time.
+answers in the decode pool; then puts no stream at risk; then costs everyone the least time.
 """
 
 from collections.abc import Collection, Iterator
@@ -27,6 +27,7 @@ _FIRST_GUESS_OUTPUT_TOKENS = 128
 class _Score(NamedTuple):
     num_misses: int
     is_decoding_in_prefill_pool: bool
+    puts_streams_at_risk: bool
     delay_s: float
     num_booked: int  # settles ties
 
@@ -109,7 +110,8 @@ class Placer:
             delay_s += decode.delay_s + transfer_s
             num_booked += decode.worker.booked.num_streams
             is_misplaced = decode.worker.info.pool == "prefill"
-        return Option(prefill, decode, _Score(num_misses, is_misplaced, delay_s, num_booked))
+        score = _Score(num_misses, is_misplaced, prefill.puts_streams_at_risk, delay_s, num_booked)
+        return Option(prefill, decode, score)
 
     def _transfer(self, prefill: PrefillForecast, decode: DecodeForecast) -> tuple[float, float]:
         """What a hand-off takes, and how much of that is left when the first token is out."""
@@ -135,6 +137,8 @@ def _reason(best: Option, rest: list[Option], mode: Disaggregation) -> str:
         return f"fewer missed targets than {rest[0]}"
     if ours.is_decoding_in_prefill_pool < theirs.is_decoding_in_prefill_pool:
         return f"the decode pool has room, so not {rest[0]}"
+    if ours.puts_streams_at_risk < theirs.puts_streams_at_risk:
+        return f"safer for running streams than {rest[0]}"
     if ours.delay_s == theirs.delay_s:
         return f"as good as {rest[0]}, and no busier"
     return f"{theirs.delay_s - ours.delay_s:.3f} s less delay in all than {rest[0]}"

@@ -60,8 +60,17 @@ def test_a_prompt_that_would_stay_beside_one_stream_goes_out_to_spare_many():
         for index in range(num_streams):
             cluster.submit(text(index, 10), 200)
         cluster.run_to(1)
-        placements.append(cluster.submit(text(99, 40), 20).route.kind)
+        placements.append(cluster.submit(text(99, 20), 20).route.kind)
     assert placements == ["local", "split"]
+
+
+def test_a_prompt_waits_for_the_prefill_worker_if_it_can_rather_than_risk_a_stream():
+    cluster = cluster_of("P", "D")
+    cluster.submit(text(0, 10), 200)
+    cluster.run_to(0.5)
+    choices = [cluster.submit(text(index, 60), 20) for index in range(1, 5)]
+    assert {choice.route.kind for choice in choices} == {"split"}
+    assert choices[-1].route.reason.startswith(("safer", "the decode pool has room"))
 
 
 def test_the_decode_worker_helps_a_swamped_prefill_worker_and_keeps_its_streams_on_target():
