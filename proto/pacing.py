@@ -13,6 +13,7 @@ from twinpool.proto.settings import Slo
 _ITL_SHARE = 0.85  # of the target that a worker may use; the rest is the way to the client
 _EFFICIENT_STEP = 15  # times a step's fixed cost
 _EFFICIENT_BATCH = 4  # likewise, for a step of decodes
+_STREAMS_SHARE = 2 / 3  # of a step at the ITL target; the rest is for prompts and for noise
 _LEAST_ROOM = 0.25  # of a step's other work, however late the streams are
 
 
@@ -45,7 +46,7 @@ def most_streams(costs: StepCosts, slo: Slo, mean_context: float) -> float:
     hardware can barely meet does not leave it decoding one stream at a time.
     """
     each_s = costs.of(Work.of_streams(1, mean_context)) - costs.step_s
-    within_s = _ITL_SHARE * slo.itl_s / costs.margin / (1 + _LEAST_ROOM)
+    within_s = _ITL_SHARE * slo.itl_s * _STREAMS_SHARE
     step_s = max(within_s, _EFFICIENT_BATCH * costs.step_s)
     return max(1, (step_s - costs.step_s) / each_s) if each_s > 0 else math.inf
 

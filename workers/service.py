@@ -6,6 +6,7 @@ executor, and commands and frames are handled while it does.
 
 import asyncio
 from collections.abc import AsyncIterator
+from contextlib import suppress
 from time import monotonic
 
 import grpc
@@ -17,6 +18,8 @@ from twinpool.workers.engine.engine import Engine
 from twinpool.workers.engine.outbox import SendReport
 from twinpool.workers.engine.step import Executor
 from twinpool.workers.transfer.grpc_transport import GrpcTransport
+
+_RESUME_WAIT_S = 0.005
 
 
 class WorkerService:
@@ -55,9 +58,20 @@ class WorkerService:
                 handle = asyncio.wrap_future(self._executor.execute(plan))
                 self._flush()
                 self._engine.apply(plan, await handle, monotonic())
+                if plan.scatters:
+                    await self._wait_for_resume()
             else:
                 self._flush()
                 await self._wake.wait()
+
+    async def _wait_for_resume(self) -> None:
+        """The router answers in a millisecond or two. A step begun now would cost a whole one."""
+        self._flush()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_RESUME_WAIT_S):
+                while self._engine.receiver.has_parked:
+                    self._wake.clear()
+                    await self._wake.wait()
 
     async def _run_ticks(self) -> None:
         while True:

@@ -43,6 +43,10 @@ class Receiver:
         self._transfers: dict[int, _Transfer] = {}
         self._parked: dict[int, Sequence] = {}
 
+    @property
+    def has_parked(self) -> bool:
+        return bool(self._parked)
+
     def on_offer(self, offer: pb.Offer, now: float) -> None:
         seq = Sequence(offer.request, offer.router_id, Role.INBOUND, self._block_size)
         if reason := self._objection(offer) or self._roster.add(seq, now):
