@@ -1,7 +1,7 @@
 """One stream's decode rate: a colocated worker, over HTTP, against transformers' `generate`.
 
 Both get 32 tokens in and write 128, on all cores, and the rounds take turns. transformers runs in
-this process, in both float32 and bfloat16, and the ratio is to the faster of the two.
+this process, in both float32 and bfloat16.
 """
 
 import statistics
@@ -57,8 +57,11 @@ def main() -> None:
 
     medians = {name: statistics.median(values) for name, values in rates.items()}
     for name, values in rates.items():
-        print(f"{name:22} {medians[name]:6.1f} tokens/s  ({min(values):.1f} to {max(values):.1f})")
-    print(f"ratio {medians['twinpool'] / max(medians[name] for name in models):.1f}")
+        spread, ratio = (
+            f"{min(values):.1f} to {max(values):.1f}",
+            medians["twinpool"] / medians[name],
+        )
+        print(f"{name:22} {medians[name]:6.1f} tokens/s ({spread}); Twinpool is {ratio:.1f}x")
 
 
 if __name__ == "__main__":
