@@ -15,6 +15,7 @@ os.environ.update(
     RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # on Linux too, this keeps Ray on 127.0.0.1
     RAY_USAGE_STATS_ENABLED="0",
     RAY_DEDUP_LOGS="0",
+    RAY_COLOR_PREFIX="0",  # Ray colours actors' lines even when they go to a file
     RAY_worker_niceness="0",  # by default every actor yields to all else on the machine
 )
 
