@@ -16,12 +16,13 @@ from twinpool.proto.fit import LinearFit
 
 _REFIT_AFTER_S = 0.1  # of steps
 _NUM_OVERRUNS = 200
+_ENOUGH_OVERRUNS = 20
 _OVERRUN_LIFE_S = 30.0  # of steps
 WIDEST_MARGIN = 3.0  # no chunk is small enough to hide a pause of the whole machine
 _LOOPBACK_TRANSFER_S, _LOOPBACK_BYTE_S = 0.002, 1 / 0.5e9  # about what gRPC does on one host
 _BULK_BYTES = 1 << 20
 _NUM_TRANSFERS = 9
-_FIRST_MARGIN = 1.3  # until real steps have shown how noisy this machine is
+_FIRST_MARGIN = 1.3  # until enough real steps have shown how noisy this machine is
 
 
 class Work(NamedTuple):
@@ -98,7 +99,7 @@ class StepModel:
         self.costs = StepCosts()
         self._fit = LinearFit(len(Work._fields))
         self._long_step_s = itl_s / 2
-        self._overruns = deque([(0.0, _FIRST_MARGIN)], maxlen=_NUM_OVERRUNS)  # when, and by what
+        self._overruns: deque[tuple[float, float]] = deque(maxlen=_NUM_OVERRUNS)  # when, by what
         self._observed_s = 0.0
         self._unfitted_s = 0.0
 
@@ -123,7 +124,8 @@ class StepModel:
         self._unfitted_s = 0.0
         self._fit.refit()
         recent = [by for at, by in self._overruns if self._observed_s - at < _OVERRUN_LIFE_S]
-        p99 = sorted(recent)[int(0.99 * len(recent))] if recent else _FIRST_MARGIN
+        recent += [_FIRST_MARGIN] * (len(recent) < _ENOUGH_OVERRUNS)
+        p99 = sorted(recent)[int(0.99 * len(recent))]
         step_s, token_s, pair_s, context_s, sample_s = self._fit.rates
         error = self._fit.median_error
         self.costs = StepCosts(step_s, token_s, pair_s, context_s, sample_s, p99, error)

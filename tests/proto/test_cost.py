@@ -60,6 +60,15 @@ def test_a_long_run_of_decodes_does_not_make_it_forget_prefill():
     assert model.costs.of(CHUNK) == pytest.approx(COSTS.of(CHUNK), rel=0.1)
 
 
+def test_a_machine_that_slows_as_its_batch_shrinks_does_not_make_prompts_look_free():
+    model = trained()
+    for num_streams, slowness in [(16, 1), (8, 1.3), (4, 1.8), (2, 2.2)] * 3:
+        work = Work.of_streams(num_streams, 100 * num_streams)
+        for _ in range(200):
+            model.observe(work, COSTS.of(work) * slowness)
+        assert model.costs.of(CHUNK) == pytest.approx(COSTS.of(CHUNK) * slowness, rel=0.3)
+
+
 def test_no_rate_is_negative_whatever_the_timings():
     model, draw = StepModel(itl_s=0.2), random.Random(2)
     for _ in range(200):
