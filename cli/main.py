@@ -5,6 +5,8 @@ import sys
 
 import typer
 
+from twinpool.cli.apply import apply
+from twinpool.cli.drain import drain
 from twinpool.cli.serve import serve
 from twinpool.cli.status import status
 from twinpool.proto.errors import StartupError
@@ -17,6 +19,8 @@ app = typer.Typer(
 )
 app.command()(serve)
 app.command()(status)
+app.command()(apply)
+app.command()(drain)
 
 
 def main() -> None:

@@ -68,11 +68,11 @@ def serve(
         for name, value in context.params.items()
         if name != "source" and value is not None
     }
-    config = load_config(source, flags)
+    load_config(source, flags)  # a wrong one is refused before the slow imports
 
     from twinpool.cluster import serve as cluster
 
-    cluster.serve(config, _Lines())
+    cluster.serve(source, flags, _Lines())
 
 
 class _Lines:

@@ -3,33 +3,35 @@
 import json
 import sys
 import time
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from twinpool.cli import admin_client as admin
+
 if TYPE_CHECKING:
     from rich.console import RenderableType
 
-_TIMEOUT_S = 10
+_NUM_EVENTS = 5
 _WATCH_S = 1
 
 
 def status(
-    url: Annotated[str, typer.Option(help="The cluster's address.")] = "http://127.0.0.1:8000",
+    url: admin.Url = admin.DEFAULT_URL,
     as_json: Annotated[bool, typer.Option("--json", help="Print /admin/status as it is.")] = False,
     watch: Annotated[bool, typer.Option("--watch", help="Refresh every second.")] = False,
-    api_key: Annotated[
-        str | None, typer.Option(envvar="TWINPOOL_API_KEY", help="If the cluster has one.")
-    ] = None,
+    admin_key: admin.AdminKey = None,
+    api_key: admin.ApiKey = None,
 ) -> None:
-    """Show a running cluster's workers, queues and cache use."""
+    """Show a running cluster's pools, workers, queues and cache use."""
     from rich.console import Console
 
     console = Console(width=None if sys.stdout.isatty() else 200)
     with suppress(KeyboardInterrupt):
         while True:
-            cluster = _fetch(url, api_key)
+            cluster = admin.AdminClient(url, admin_key or api_key).call("status")
             if as_json:
                 print(json.dumps(cluster), flush=True)
             else:
@@ -40,29 +42,6 @@ def status(
             if not watch:
                 return
             time.sleep(_WATCH_S)
-
-
-def _fetch(url: str, api_key: str | None) -> dict[str, Any]:
-    from http.client import HTTPException
-    from urllib.error import HTTPError
-    from urllib.request import ProxyHandler, Request, build_opener
-
-    base = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
-    headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
-    try:
-        request = Request(f"{base}/admin/status", headers=headers)
-        with build_opener(ProxyHandler({})).open(request, timeout=_TIMEOUT_S) as response:
-            cluster = json.load(response)
-        if isinstance(cluster, dict) and "workers" in cluster:
-            return cluster
-    except HTTPError as error:
-        if error.code == 401:
-            sys.exit(f"twinpool: {base} needs its key: give --api-key or set TWINPOOL_API_KEY")
-    except OSError as error:
-        sys.exit(f"twinpool: cannot reach {base}: {getattr(error, 'reason', error)}")
-    except (ValueError, HTTPException):
-        pass
-    sys.exit(f"twinpool: {base} is not a Twinpool cluster")
 
 
 def _render(cluster: dict[str, Any]) -> "RenderableType":
@@ -80,10 +59,57 @@ def _render(cluster: dict[str, Any]) -> "RenderableType":
     parts: list[RenderableType] = [
         Text(f"{cluster['model']}: {cluster['requests_in_flight']} in flight, {queued} queued")
     ]
-    for rows in (map(_load, workers), map(_costs, workers), map(_link, cluster["links"])):
+    for rows in (
+        map(_load, workers),
+        map(_pool, cluster["pools"].items()),
+        map(_costs, [worker for worker in workers if worker["blocks_total"]]),
+        map(_link, cluster["links"]),
+        map(_decision, cluster["decisions"][-_NUM_EVENTS:]),
+        map(_ending, cluster["ended"][-_NUM_EVENTS:]),
+    ):
         if listed := list(rows):
             parts += ["", table(listed)]
-    return Group(*parts)
+    return Group(*parts, "", *map(Text, _notes(cluster)))
+
+
+def _notes(cluster: dict[str, Any]) -> Iterator[str]:
+    config = cluster["config"]
+    yield f"Config: {config['source']}, since {config['at']}"
+    if refused := config["refused"]:
+        yield f"Refused at {refused['at']}: {refused['error']}"
+    yield "Routers: " + ", ".join(f"{each['id']} {each['state']}" for each in cluster["routers"])
+    if nodes := cluster["drained_nodes"]:
+        yield f"Drained nodes: {', '.join(nodes)}"
+    yield from (f"{each['id']}: {each['phase']}" for each in cluster["workers"] if each["phase"])
+
+
+def _pool(item: tuple[str, dict[str, Any]]) -> dict[str, Any]:
+    name, pool = item
+    least, most = pool["min_replicas"], pool["max_replicas"]
+    return {
+        "pool": name,
+        "size": pool["replicas"],
+        "range": f"{least} to {most}" if least < most else "fixed",
+        **{key: pool[key] for key in ("needed", "ready", "starting", "draining")},
+    }
+
+
+def _decision(decision: dict[str, Any]) -> dict[str, Any]:
+    return {
+        "resized": decision["at"],
+        "pool": decision["pool"],
+        "size": f"{decision['from']} to {decision['to']}",
+        "why": decision["reason"],
+    }
+
+
+def _ending(ending: dict[str, Any]) -> dict[str, Any]:
+    return {
+        "ended": ending["at"],
+        "id": ending["id"],
+        "pool": ending["pool"],
+        "why": ending["reason"],
+    }
 
 
 def _load(worker: dict[str, Any]) -> dict[str, Any]:

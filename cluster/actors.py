@@ -8,51 +8,30 @@ import gc
 import logging
 import os
 import sys
-from collections.abc import Coroutine, Sequence
-from dataclasses import dataclass
-from typing import Any
+from itertools import count
+from typing import TYPE_CHECKING
 
+from twinpool.cluster.events import (
+    Asked,
+    Ended,
+    Event,
+    Progress,
+    RouterReady,
+    Running,
+    WorkerReady,
+)
 from twinpool.proto.errors import StartupError
-from twinpool.proto.fingerprint import Fingerprint
-from twinpool.proto.settings import RouterSettings, WorkerInfo, WorkerSettings
+from twinpool.proto.pulse import WORKER_PULSE_S
+from twinpool.proto.settings import Directory, RouterSettings, WorkerSettings
+from twinpool.router.control_plane import Overview, Question, Refusal
+from twinpool.router.tally import Tally
 
-_LOOPBACK = "127.0.0.1"
+if TYPE_CHECKING:
+    from twinpool.router.server import RouterServer
+    from twinpool.workers.worker import Worker
+
+_TALLY_S = 2.0  # what a router has counted since its last is lost if it dies
 log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class Running:
-    node: str
-    pid: int
-
-
-@dataclass(frozen=True)
-class Progress:
-    phase: str
-
-
-@dataclass(frozen=True)
-class WorkerReady:
-    address: str
-    fingerprint: Fingerprint
-
-
-@dataclass(frozen=True)
-class RouterListening:
-    port: int
-
-
-@dataclass(frozen=True)
-class RouterWarm:
-    max_sequence_len: int
-
-
-@dataclass(frozen=True)
-class Ended:
-    reason: str
-
-
-Event = Running | Progress | WorkerReady | RouterListening | RouterWarm | Ended
 
 
 def _freeze_heap() -> None:
@@ -62,77 +41,139 @@ def _freeze_heap() -> None:
 
 
 class _Actor:
-    def __init__(self, user_home: str, main: Coroutine[Any, Any, None]) -> None:
+    """Ray may run calls to an asynchronous actor out of order, so each update has a version."""
+
+    def __init__(self, user_home: str, node: str) -> None:
         os.environ["HOME"] = user_home  # not Ray's private one: compiled kernels are cached here
         logging.basicConfig(format="%(levelname)s %(message)s")
         logging.getLogger("twinpool").setLevel(logging.INFO)
-        self._main = main
         self._task: asyncio.Task[None] | None = None
         self._events: asyncio.Queue[Event] = asyncio.Queue()
+        self._tell = self._events.put_nowait
+        self._version = -1
+        self._tell(Running(node, os.getpid()))
 
     async def next_event(self) -> Event:
         """The supervisor always has one of these calls waiting, so it sees a death at once."""
         self._task = self._task or asyncio.create_task(self._run())
         return await self._events.get()
 
+    async def _serve(self) -> None:
+        raise NotImplementedError
+
     async def _run(self) -> None:
         try:
-            await self._main
+            await self._serve()
             reason = "it stopped"
         except StartupError as error:
             reason = str(error)
         except Exception as error:
             log.exception("crashed")
-            reason = f"it crashed: {error!r}"
-        self._events.put_nowait(Ended(reason))
+            while isinstance(error, ExceptionGroup):
+                error = error.exceptions[0]
+            reason = f"it crashed: {error!r:.300}"
+        self._tell(Ended(reason))
+
+    def _is_newest(self, version: int) -> bool:
+        self._version = max(self._version, version)
+        return self._version == version
 
 
 class WorkerActor(_Actor):
-    def __init__(self, user_home: str, worker_id: str, settings: WorkerSettings) -> None:
-        super().__init__(user_home, self._serve(worker_id, settings))
-        self._events.put_nowait(Running(_LOOPBACK, os.getpid()))
+    def __init__(self, user_home: str, node: str, worker_id: str, settings: WorkerSettings) -> None:
+        super().__init__(user_home, node)
+        self._node, self._id, self._settings = node, worker_id, settings
+        self._worker: Worker | None = None
 
-    async def _serve(self, worker_id: str, settings: WorkerSettings) -> None:
+    async def update(self, version: int, settings: WorkerSettings) -> None:
+        if self._is_newest(version):
+            self._settings = settings
+            if self._worker:
+                self._worker.retune(settings)
+
+    async def _serve(self) -> None:
         from twinpool.workers.worker import load_worker
 
         loop = asyncio.get_running_loop()
 
         def on_progress(phase: str) -> None:
-            loop.call_soon_threadsafe(self._events.put_nowait, Progress(phase))
+            loop.call_soon_threadsafe(self._tell, Progress(phase))
 
-        worker = await load_worker(worker_id, settings, on_progress)
+        worker = self._worker = await load_worker(self._id, self._settings, on_progress)
+        worker.retune(self._settings)
         _freeze_heap()
-        address = await worker.service.listen(_LOOPBACK)
-        self._events.put_nowait(WorkerReady(address, worker.fingerprint))
-        await worker.service.run()
+        self._tell(WorkerReady(await worker.service.listen(self._node), worker.fingerprint))
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(worker.service.run())
+            while True:
+                self._tell(worker.service.pulse())
+                await asyncio.sleep(WORKER_PULSE_S)
 
 
 class RouterActor(_Actor):
-    def __init__(self, user_home: str, settings: RouterSettings) -> None:
-        super().__init__(user_home, self._serve(settings))
+    def __init__(
+        self, user_home: str, node: str, settings: RouterSettings, directory: Directory
+    ) -> None:
+        super().__init__(user_home, node)
         # transformers imports torch wherever it finds it: seconds, and 200 MB, for a tokenizer.
         sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
         os.environ.update(TRANSFORMERS_NO_ADVISORY_WARNINGS="1", TOKENIZERS_PARALLELISM="false")
+        self._first = settings, directory
+        self._is_built = asyncio.Event()
+        self._numbers = count()
+        self._answers: dict[int, asyncio.Future[Overview | Refusal]] = {}
 
-    async def set_workers(self, workers: Sequence[WorkerInfo]) -> None:
-        self._server.router.fleet.set_workers(workers)
+    async def update(self, version: int, settings: RouterSettings, directory: Directory) -> None:
+        router = (await self._built()).router
+        if self._is_newest(version):
+            router.retune(settings)
+            router.fleet.set_directory(directory)
+
+    async def tally(self) -> Tally:
+        return (await self._built()).router.tally()
+
+    async def answer(self, number: int, answer: Overview | Refusal) -> None:
+        if (future := self._answers.get(number)) and not future.done():
+            future.set_result(answer)
+
+    async def retire(self) -> None:
+        (await self._built()).retire()
 
     async def stop(self, grace_s: float) -> None:
-        await self._server.stop(grace_s)
-        if self._task:
-            await self._task
+        await (await self._built()).stop(grace_s)
 
-    async def _serve(self, settings: RouterSettings) -> None:
+    async def _built(self) -> "RouterServer":
+        await self._is_built.wait()
+        return self._server
+
+    async def _ask(self, question: Question) -> Overview | Refusal:
+        number = next(self._numbers)
+        self._answers[number] = asyncio.get_running_loop().create_future()
+        self._tell(Asked(number, question))
+        try:
+            return await self._answers[number]
+        finally:
+            del self._answers[number]
+
+    async def _serve(self) -> None:
         from twinpool.router.server import RouterServer
 
-        self._server = RouterServer(settings)
+        settings, directory = self._first
+        server = self._server = RouterServer(settings, self._ask)
+        server.router.fleet.set_directory(directory)
+        self._is_built.set()
         _freeze_heap()
-        self._events.put_nowait(RouterListening(self._server.port))
-        announcing = asyncio.create_task(self._announce_warm())
-        await self._server.run()
-        announcing.cancel()
+        if not directory.has_been_whole:
+            server.listen()  # for the probes; a later router waits until it can serve
+        reporting = asyncio.create_task(self._report(server))
+        await server.run(self._tell)
+        reporting.cancel()
+        self._tell(server.router.tally())
 
-    async def _announce_warm(self) -> None:
-        fleet = self._server.router.fleet
-        await fleet.is_warm.wait()
-        self._events.put_nowait(RouterWarm(fleet.max_sequence_len))
+    async def _report(self, server: "RouterServer") -> None:
+        await server.router.fleet.is_warm.wait()
+        server.listen()
+        self._tell(RouterReady(server.router.fleet.max_sequence_len))
+        while True:
+            await asyncio.sleep(_TALLY_S)
+            self._tell(server.router.tally())

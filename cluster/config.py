@@ -1,6 +1,6 @@
 """The keys of the YAML config. `None` and `auto` are settled in `layout.py`, with the hardware."""
 
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
     BaseModel,
@@ -8,6 +8,7 @@ from pydantic import (
     Field,
     HttpUrl,
     SecretStr,
+    ValidationInfo,
     field_validator,
     model_validator,
 )
@@ -15,6 +16,7 @@ from pydantic import (
 from twinpool.proto.settings import Disaggregation, RouterSettings, Slo
 
 Count = Annotated[int, Field(ge=1, lt=2**31)]
+Size = Annotated[int, Field(ge=0, le=1024)]
 Amount = Annotated[float, Field(gt=0)]
 Name = Annotated[str, Field(min_length=1)]
 
@@ -39,21 +41,24 @@ class Section(BaseModel):
 
 
 class ServerConfig(Section):
-    RESERVED = {"admin_key": ()}
-
     host: Name = "127.0.0.1"
     port: int = Field(default=8000, ge=0, le=65535)
     served_model_name: Name | None = None
     api_key: Annotated[SecretStr, Field(min_length=1)] | None = None
+    admin_key: Annotated[SecretStr, Field(min_length=1)] | None = None
     shutdown_grace_s: float = Field(default=30.0, ge=0)
+    freeze_timeout_s: float = Field(default=20.0, ge=3)
     log_requests: bool = True
     otlp_traces_endpoint: HttpUrl | None = None
 
-    @field_validator("api_key")
+    @field_validator("api_key", "admin_key")
     @classmethod
-    def _is_no_template(cls, key: SecretStr | None) -> SecretStr | None:
+    def _is_a_key_of_its_own(cls, key: SecretStr | None, info: ValidationInfo) -> SecretStr | None:
         if key and key.get_secret_value().startswith("${"):
-            raise ValueError("is not expanded from the environment; set TWINPOOL_API_KEY")
+            variable = f"TWINPOOL_{info.field_name}".upper()
+            raise ValueError(f"is not expanded from the environment; set {variable}")
+        if key and key == info.data.get("api_key"):
+            raise ValueError("should differ from api_key, which every client has")
         return key
 
 
@@ -92,15 +97,37 @@ class EngineConfig(Section):
 class PoolConfig(Section):
     RESERVED = {
         "accelerator_type": (),
-        "max_replicas": (),
-        "min_replicas": (),
         "tensor_parallel_size": ("1",),
     }
 
-    replicas: Annotated[int, Field(ge=0, le=1024)] | None = None
+    replicas: Size | None = None
+    min_replicas: Size | None = None
+    max_replicas: Size | None = None
     gpus: Annotated[float, Field(ge=0.01, le=1)] | None = None
     cpus: Annotated[float, Field(ge=0.01, le=4096)] | None = None
     engine: EngineConfig = EngineConfig()
+
+    @property
+    def size_range(self) -> tuple[int, int] | None:
+        if self.max_replicas is None:
+            return None if self.replicas is None else (self.replicas, self.replicas)
+        least = min(1, self.max_replicas) if self.min_replicas is None else self.min_replicas
+        return least, self.max_replicas
+
+    @property
+    def first_size(self) -> int | None:
+        return self.size_range[0] if self.replicas is None and self.size_range else self.replicas
+
+    @model_validator(mode="after")
+    def _has_a_range_that_can_be_met(self) -> Self:
+        if self.min_replicas is not None and self.max_replicas is None:
+            raise ValueError("has min_replicas, so it needs max_replicas too")
+        least, most = self.size_range or (0, 0)
+        if least > most:
+            raise ValueError(f"has min_replicas {least}, which is above max_replicas {most}")
+        if not least <= (self.first_size or 0) <= most:
+            raise ValueError(f"has replicas {self.replicas}, outside its range, {least} to {most}")
+        return self
 
     @field_validator("engine")
     @classmethod
@@ -111,7 +138,7 @@ class PoolConfig(Section):
 
 
 class DecodePoolConfig(PoolConfig):
-    @field_validator("replicas")
+    @field_validator("replicas", "max_replicas")
     @classmethod
     def _someone_decodes(cls, replicas: int | None) -> int | None:
         if replicas == 0:
@@ -125,12 +152,12 @@ class PoolsConfig(Section):
 
 
 class RouterConfig(Section):
-    RESERVED = {"replicas": ("1",)}
-
+    replicas: int = Field(default=1, ge=1, le=64)
     disaggregation: Disaggregation = "auto"
     max_queued_requests: Count = RouterSettings.max_queued_requests
     max_queued_tokens: Count | None = None
     refuse_late_requests: bool = False
+    worker_wait_s: Amount = RouterSettings.worker_wait_s
 
 
 class TransferConfig(Section):
@@ -138,9 +165,13 @@ class TransferConfig(Section):
     timeout_s: Amount = 30.0
 
 
-class Config(Section):
-    RESERVED = {"autoscaler": ()}
+class AutoscalerConfig(Section):
+    upscale_delay_s: float = Field(default=5.0, ge=0, le=86400)
+    downscale_delay_s: float = Field(default=120.0, ge=0, le=86400)
+    max_gpus: Amount | None = None
 
+
+class Config(Section):
     model: Name
     revision: Name | None = None
     server: ServerConfig = ServerConfig()
@@ -148,4 +179,5 @@ class Config(Section):
     pools: PoolsConfig = PoolsConfig()
     router: RouterConfig = RouterConfig()
     transfer: TransferConfig = TransferConfig()
+    autoscaler: AutoscalerConfig = AutoscalerConfig()
     engine: EngineConfig = EngineConfig()

@@ -23,11 +23,12 @@ import ray
 
 from twinpool.cluster.reaper import reaper
 
+_NUM_CPUS = 2  # as many processes are started ahead; our actors ask for next to none
 _OBJECT_STORE_BYTES = 80 << 20  # about Ray's minimum: no token and no KV goes through it
 
 
 @contextmanager
-def embedded_ray(num_cpus: int, num_gpus: int) -> Iterator[None]:
+def embedded_ray(num_gpus: int) -> Iterator[None]:
     """Use it on the main thread: Ray's processes die with the thread that started them."""
     # Packages that were installed with `pip install --user` must not move with the home.
     home = {"HOME": str(_private_home()), "PYTHONUSERBASE": site.getuserbase()}
@@ -36,7 +37,7 @@ def embedded_ray(num_cpus: int, num_gpus: int) -> Iterator[None]:
             with _environment(home | mark):
                 ray.init(
                     address="local",  # never a cluster that happens to be running here
-                    num_cpus=num_cpus,
+                    num_cpus=_NUM_CPUS,
                     num_gpus=num_gpus,
                     object_store_memory=_OBJECT_STORE_BYTES,
                     include_dashboard=False,

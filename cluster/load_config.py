@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterator, Mapping
+from copy import deepcopy
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
@@ -11,23 +12,35 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from twinpool.cluster.config import Config, Section
-from twinpool.cluster.yaml_file import Document, KeyPath, read_yaml
+from twinpool.cluster.yaml_file import Document, KeyPath, parse_yaml, read_file
 from twinpool.proto.errors import StartupError
 
+Flags = Mapping[KeyPath, tuple[str, Any]]  # by key, the name and value of the flag that sets it
 
-def load_config(source: str, flags: Mapping[KeyPath, tuple[str, Any]] | None = None) -> Config:
-    """`flags` maps a key to the name and value of the flag that sets it. Flags come last."""
+
+def load_config(source: str, flags: Flags | None = None) -> Config:
+    return validate(read_source(source)[0], with_environment(flags or {}))
+
+
+def read_source(source: str) -> tuple[Document, Path | None]:
+    """And its path, if it is a file and not a model."""
     path = Path(source).expanduser()
     if os.path.isfile(path) or (path.suffix.lower() in (".yaml", ".yml") and not path.is_dir()):
-        document = read_yaml(path)
-    else:
-        document = Document({"model": source})
-    if api_key := os.environ.get("TWINPOOL_API_KEY"):
-        document.set(("server", "api_key"), api_key, "TWINPOOL_API_KEY")
-    if os.environ.get("TWINPOOL_ADMIN_KEY"):
-        document.set(("server", "admin_key"), "set", "TWINPOOL_ADMIN_KEY")
-    for key, (flag, value) in (flags or {}).items():
-        document.set(key, value, flag)
+        return parse_yaml(read_file(path), str(path)), path
+    return Document({"model": source}), None
+
+
+def with_environment(flags: Flags) -> Flags:
+    names = {("server", key): f"TWINPOOL_{key.upper()}" for key in ("api_key", "admin_key")}
+    found: Flags = {key: (n, os.environ[n]) for key, n in names.items() if os.environ.get(n)}
+    return {**found, **flags}
+
+
+def validate(document: Document, flags: Flags) -> Config:
+    document = deepcopy(document)
+    for key, (flag, value) in flags.items():
+        for part in setting_of(key):
+            document.set(part, value if part == key else None, flag)
     try:
         return Config.model_validate(document.keys)
     except ValidationError as error:
@@ -41,6 +54,13 @@ def load_config(source: str, flags: Mapping[KeyPath, tuple[str, Any]] | None = N
         raise StartupError(f"{where}: {name} {cause}") from None
 
 
+def setting_of(key: KeyPath) -> list[KeyPath]:
+    """The keys that stand or fall with this one: a pool's size and its range are one setting."""
+    sizes = ("replicas", "min_replicas", "max_replicas")
+    is_size = len(key) == 3 and key[0] == "pools" and key[2] in sizes
+    return [(*key[:2], name) for name in sizes] if is_size else [key]
+
+
 def _explain(problem: ErrorDetails, key: KeyPath) -> str:
     if problem["type"] == "extra_forbidden":
         return _explain_unknown(key)
@@ -52,7 +72,7 @@ def _explain(problem: ErrorDetails, key: KeyPath) -> str:
     value = problem["input"]
     # Text where a section should be may be a mistyped line that holds a secret.
     is_shown = isinstance(value, str | int | float) and problem["type"] != "value_error"
-    return f"{message}, not {value!r:.60}" if is_shown and key[-1] != "api_key" else message
+    return f"{message}, not {value!r:.60}" if is_shown and not key[-1].endswith("_key") else message
 
 
 def _explain_unknown(key: KeyPath) -> str:

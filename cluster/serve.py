@@ -1,64 +1,77 @@
 """A cluster's life in the foreground, from its config to Ctrl-C."""
 
-import math
+import asyncio
 import signal
 from contextlib import suppress
+from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from twinpool.cluster.config import Config
 from twinpool.cluster.display import Display
+from twinpool.cluster.file_watch import FileWatch
 from twinpool.cluster.hardware import Hardware, detect_hardware
 from twinpool.cluster.hub import download, find_checkpoint
 from twinpool.cluster.layout import Layout, lay_out
-from twinpool.router.port import open_port
+from twinpool.cluster.live_config import LiveConfig
+from twinpool.cluster.load_config import Flags, read_source, validate, with_environment
+from twinpool.router.access import is_loopback
+from twinpool.router.port import reserve_port
 from twinpool.workers.model.memory import check_host_memory
 
+if TYPE_CHECKING:
+    from twinpool.cluster.supervisor import Supervisor
 
-def serve(config: Config, display: Display) -> None:
+_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+
+def serve(source: str, flags: Flags, display: Display) -> None:
     """Returns after SIGINT or SIGTERM. The first lets requests finish; a second does not wait."""
     _interrupt_on_signals()
     with suppress(KeyboardInterrupt):
-        hardware = detect_hardware()
-        layout = _prepare(config, hardware, display)
-        _run(layout, hardware, display, config.server.shutdown_grace_s)
+        document, path = read_source(source)
+        watch, flags = FileWatch(path) if path else None, with_environment(flags)
+        config, hardware = validate(document, flags), detect_hardware()
+        with reserve_port(config.server.host, config.server.port) as port:
+            layout = _prepare(config, hardware, display)
+            layout = replace(layout, router=replace(layout.router, port=port.getsockname()[1]))
+            _run(LiveConfig(document, flags, layout, hardware), watch, hardware, display)
 
 
 def _prepare(config: Config, hardware: Hardware, display: Display) -> Layout:
     """Everything that can be refused is, before the download and before Ray."""
-    open_port(config.server.host, config.server.port).close()
     display.progress(config.model, "reading its config")
     checkpoint = find_checkpoint(config.model, config.revision, config.engine.download_dir)
     layout = lay_out(config, checkpoint, hardware)
-    workers = [pool.worker for pool in layout.pools.values()]
-    for worker in workers:
-        if worker.engine.device == "cpu":
-            check_host_memory(worker)
+    for worker in layout.workers:
+        check_host_memory(worker)
     for note in layout.notes:
         display.note(note)
-    with_weights = any(worker.engine.load_format != "dummy" for worker in workers)
+    if not (config.server.admin_key or is_loopback(config.server.host)):
+        display.note("status, apply and drain are off: beyond loopback they need server.admin_key.")
+    with_weights = any(pool.worker.engine.load_format != "dummy" for pool in layout.pools.values())
     download(checkpoint, config.engine.download_dir, with_weights)
     return layout
 
 
-def _run(layout: Layout, hardware: Hardware, display: Display, grace_s: float) -> None:
+def _run(live: LiveConfig, watch: FileWatch | None, hardware: Hardware, display: Display) -> None:
     # The first of these must come before Ray is imported, and a refusal need wait for neither.
     from twinpool.cluster.embedded_ray import embedded_ray
     from twinpool.cluster.supervisor import Supervisor
 
     display.progress("Ray", "starting")
-    num_cpus = math.ceil(sum(pool.replicas * pool.cpus for pool in layout.pools.values()))
-    with embedded_ray(num_cpus, hardware.num_gpus):
-        _interrupt_on_signals()  # Ray has put in a handler of its own
-        supervisor = Supervisor(layout, display)
+    with embedded_ray(hardware.num_gpus):
         try:
-            supervisor.run()
-        except KeyboardInterrupt:
-            if supervisor.is_serving:
-                display.note(f"Stopping: requests have {grace_s:g} s to finish. Ctrl-C ends them.")
-                supervisor.drain(grace_s)
+            asyncio.run(_supervise(Supervisor(live, watch, display)))
         finally:
             signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ray's shutdown must run to its end
 
 
+async def _supervise(supervisor: "Supervisor") -> None:
+    for number in _SIGNALS:
+        asyncio.get_running_loop().add_signal_handler(number, supervisor.interrupt)
+    await supervisor.run()
+
+
 def _interrupt_on_signals() -> None:
-    for number in (signal.SIGINT, signal.SIGTERM):
+    for number in _SIGNALS:
         signal.signal(number, signal.default_int_handler)

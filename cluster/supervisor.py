@@ -1,142 +1,202 @@
-"""The I/O around the controller: it starts and stops Ray actors, and tells the router of them.
+"""The I/O around the controller: actors' events and the operator's wishes in, actions out."""
 
-This process owns every actor, so all of them end with it.
-"""
-
+import asyncio
+from collections.abc import Coroutine
 from contextlib import suppress
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import replace
+from functools import partial
+from itertools import count
 from time import monotonic
-from typing import Any, NoReturn
+from typing import Any
 
-import ray
-from ray.exceptions import RayError
-from ray.util.placement_group import PlacementGroup, placement_group, remove_placement_group
-from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
-
-from twinpool.cluster import actors
-from twinpool.cluster.controller import Action, Controller, GiveUp, Start, Stop
+from twinpool.cluster import events
+from twinpool.cluster.control import actions
+from twinpool.cluster.control.controller import Controller
 from twinpool.cluster.display import Display
-from twinpool.cluster.layout import Layout
+from twinpool.cluster.file_watch import FileWatch
+from twinpool.cluster.launcher import Launcher
+from twinpool.cluster.live_config import LiveConfig
+from twinpool.cluster.operations import Operations
 from twinpool.proto.errors import StartupError
-from twinpool.proto.settings import Pool, WorkerInfo
+from twinpool.proto.pulse import RouterPulse, WorkerPulse
+from twinpool.proto.settings import WorkerSettings
+from twinpool.router.control_plane import Overview, Refusal
+from twinpool.router.tally import Ledger, Tally
 
-_ROUTER = "router"
-_POLL_S = 0.25
-_PLACEMENT_TIMEOUT_S = 60
+_RECONCILE_S = 0.5
+_TALLY_TIMEOUT_S = 1.0  # after which a router's last tally will do
 _STOP_MARGIN_S = 10
 
 
-@dataclass(frozen=True)
-class _Replica:
-    actor: Any
-    group: PlacementGroup
-    pool: Pool
-
-
 class Supervisor:
-    def __init__(self, layout: Layout, display: Display) -> None:
-        self._layout = layout
+    def __init__(self, live: LiveConfig, watch: FileWatch | None, display: Display) -> None:
+        self._live = live
         self._display = display
-        self._home = str(Path.home())
-        self._controller = Controller({name: pool.replicas for name, pool in layout.pools.items()})
-        self._replicas: dict[str, _Replica] = {}
-        router_class: Any = ray.remote(num_cpus=0)(actors.RouterActor)
-        self._router = router_class.remote(self._home, layout.router)
-        self._next_events: dict[str, Any] = {_ROUTER: self._router.next_event.remote()}
-        self._port: int | None = None
-        self._published: list[WorkerInfo] = []
-        self.is_serving = False
+        self._controller = Controller(live.layout.policy, monotonic())
+        self._launcher = Launcher(self._on_event)
+        self._operations = Operations(
+            live, watch, self._controller, self._launcher, display, self._on_config
+        )
+        self._ledger = Ledger()
+        self._versions = count()
+        self._tasks = asyncio.TaskGroup()
+        self._has_news = asyncio.Event()
+        self._is_serving = False
+        self._stop_by: float | None = None
 
-    def run(self) -> NoReturn:
-        """Keep the cluster at its size, until interrupted or until it cannot go on."""
-        while True:
-            for action in self._controller.reconcile(monotonic()):
-                self._perform(action)
-            self._publish()
-            names = {ref: name for name, ref in self._next_events.items()}
-            for ref in ray.wait(list(names), timeout=_POLL_S)[0]:
-                self._on_event(names[ref], self._take_event(names[ref]))
+    async def run(self) -> None:
+        """Keep the cluster as it should be, until `interrupt` has stopped it or it cannot start."""
+        try:
+            async with self._tasks:
+                watching = self._tasks.create_task(self._operations.watch_file())
+                while not self._is_done():
+                    self._has_news.clear()
+                    self._reconcile()
+                    with suppress(TimeoutError):
+                        async with asyncio.timeout(_RECONCILE_S):
+                            await self._has_news.wait()
+                watching.cancel()
+        except* StartupError as group:
+            raise group.exceptions[0] from None
 
-    def drain(self, grace_s: float) -> None:
-        with suppress(RayError):
-            ray.get(self._router.stop.remote(grace_s), timeout=grace_s + _STOP_MARGIN_S)
+    def interrupt(self) -> None:
+        """The first lets requests finish, on workers that are still looked after."""
+        if self._stop_by is None and self._is_serving:
+            grace_s = self._live.config.server.shutdown_grace_s
+            self._display.note(
+                f"Stopping: requests have {grace_s:g} s to finish. Ctrl-C ends them."
+            )
+            self._stop_by = monotonic() + grace_s + _STOP_MARGIN_S
+            self._operations.close()
+            self._controller.set_policy(
+                replace(self._controller.policy, num_routers=0), monotonic()
+            )
+            for router_id in self._controller.routers.members:
+                self._launcher.tell(router_id, "stop", grace_s)
+        else:
+            self._stop_by = 0
+        self._has_news.set()
 
-    def _perform(self, action: Action) -> None:
+    def _is_done(self) -> bool:
+        if self._stop_by is None:
+            return False
+        return monotonic() >= self._stop_by or not self._controller.routers.members
+
+    def _reconcile(self) -> None:
+        for action in self._controller.reconcile(monotonic()):
+            self._perform(action)
+
+    def _perform(self, action: actions.Action) -> None:
+        layout, launcher = self._live.layout, self._launcher
         match action:
-            case Start(worker_id, pool):
-                self._start(worker_id, pool)
-            case Stop(worker_id, reason):
-                replica = self._replicas.pop(worker_id)
-                self._next_events.pop(worker_id, None)
-                ray.kill(replica.actor)
-                remove_placement_group(replica.group)
-                self._display.note(f"Replacing {replica.pool} worker {worker_id}: {reason}")
-            case GiveUp(reason):
+            case actions.StartWorker(worker_id, pool):
+                launcher.start_worker(
+                    worker_id, layout.pools[pool], partial(self._settings, worker_id)
+                )
+                self._show(worker_id, "starting")
+            case actions.ChangePool(worker_id):
+                self._update_worker(worker_id)
+            case actions.StartRouter(router_id):
+                launcher.start_router(router_id, layout.router, self._controller.directory)
+            case actions.RetireRouter(router_id) if self._stop_by is None:
+                launcher.tell(router_id, "retire")
+            case actions.Stop(name):
+                launcher.stop(name)
+                self._ledger.forget(name)
+            case actions.Publish():
+                self._update_routers()
+            case actions.Note(message):
+                self._display.note(message)
+            case actions.GiveUp(reason):
                 raise StartupError(reason)
 
-    def _start(self, worker_id: str, name: Pool) -> None:
-        pool = self._layout.pools[name]
-        bundle = {"CPU": pool.cpus, **({"GPU": pool.gpus} if pool.gpus else {})}
-        group = placement_group([bundle], strategy="STRICT_PACK")
-        if not group.wait(_PLACEMENT_TIMEOUT_S):
-            raise StartupError(f"Ray has no room for a {name} worker, which needs {bundle}")
-        worker_class: Any = ray.remote(
-            num_cpus=pool.cpus,
-            num_gpus=pool.gpus,
-            scheduling_strategy=PlacementGroupSchedulingStrategy(group),
-        )(actors.WorkerActor)
-        actor = worker_class.remote(self._home, worker_id, pool.worker)
-        self._replicas[worker_id] = _Replica(actor, group, name)
-        self._next_events[worker_id] = actor.next_event.remote()
-        self._show(worker_id, "starting")
-
-    def _publish(self) -> None:
-        workers = list(self._controller.workers.values())
-        if self._port is not None and workers != self._published:
-            self._published = workers
-            with suppress(RayError):  # a dead router is dealt with at its next event
-                ray.get(self._router.set_workers.remote(workers))
-
-    def _take_event(self, name: str) -> actors.Event:
-        try:
-            event: actors.Event = ray.get(self._next_events.pop(name))
-        except RayError as error:
-            is_oom = isinstance(error, ray.exceptions.OutOfMemoryError)
-            return actors.Ended("the machine ran out of memory" if is_oom else "its process died")
-        if not isinstance(event, actors.Ended):
-            actor = self._router if name == _ROUTER else self._replicas[name].actor
-            self._next_events[name] = actor.next_event.remote()
-        return event
-
-    def _on_event(self, name: str, event: actors.Event) -> None:
+    def _on_event(self, name: str, event: events.Event) -> None:
+        controller, now = self._controller, monotonic()
         match event:
-            case actors.Running(node, pid):
-                self._controller.on_running(name, node, pid)
-            case actors.Progress(phase):
+            case events.Waiting(shortfall):
+                if controller.on_waiting(name, shortfall):
+                    self._show(name, shortfall)
+            case events.Running(node, pid):
+                controller.on_running(name, node, pid, now)
+            case events.Progress(phase):
+                controller.on_progress(name, phase)
                 self._show(name, phase)
-            case actors.WorkerReady(address, fingerprint):
-                self._controller.on_ready(name, address, fingerprint, monotonic())
+            case events.WorkerReady(address, fingerprint):
+                controller.on_worker_ready(name, address, fingerprint, now)
                 self._show(name, "ready")
-            case actors.RouterListening(port):
-                self._port = port
-            case actors.RouterWarm(max_sequence_len):
-                self._on_warm(max_sequence_len)
-            case actors.Ended(reason) if name == _ROUTER:
-                raise StartupError(f"router: {reason}")
-            case actors.Ended(reason):
-                self._controller.on_ended(name, reason, monotonic())
+            case WorkerPulse():
+                controller.on_worker_pulse(name, event)
+                return
+            case events.RouterReady(max_sequence_len):
+                controller.on_router_ready(name, now)
+                self._announce(max_sequence_len)
+            case RouterPulse():
+                controller.on_router_pulse(name, event, now)
+            case Tally():
+                self._note_tally(name, event)
+            case events.Asked():
+                self._in_background(self._answer(name, event))
+            case events.Ended(reason):
+                controller.on_ended(name, reason, now)
+        self._has_news.set()
 
-    def _on_warm(self, max_sequence_len: int) -> None:
-        router = self._layout.router
-        if max_sequence_len < router.max_model_len:
+    def _in_background(self, work: Coroutine[Any, Any, None]) -> None:
+        try:
+            self._tasks.create_task(work)
+        except RuntimeError:  # the run is over
+            work.close()
+
+    async def _answer(self, router_id: str, asked: events.Asked) -> None:
+        answer: Overview | Refusal | None = self._operations.perform(asked.question)
+        if answer is None:
+            self._reconcile()
+            routers = [each.id for each in self._controller.routers.members.values() if each.pulse]
+            await asyncio.gather(*map(self._fetch_tally, {*routers, router_id}))
+            answer = Overview(self._ledger.total(), self._operations.status())
+        self._launcher.tell(router_id, "answer", asked.number, answer)
+
+    async def _fetch_tally(self, router_id: str) -> None:
+        if tally := await self._launcher.ask(router_id, "tally", _TALLY_TIMEOUT_S):
+            self._note_tally(router_id, tally)
+
+    def _note_tally(self, router_id: str, tally: Tally) -> None:
+        if router_id in self._controller.routers.members:
+            self._ledger.note(router_id, tally)
+
+    def _on_config(self) -> None:
+        self._controller.set_policy(self._live.layout.policy, monotonic())
+        self._update_routers()
+        for worker_id in self._controller.pools.members:
+            self._update_worker(worker_id)
+        self._has_news.set()
+
+    def _update_routers(self) -> None:
+        update = next(self._versions), self._live.layout.router, self._controller.directory
+        for router_id in self._controller.routers.members:
+            self._launcher.tell(router_id, "update", *update)
+
+    def _update_worker(self, worker_id: str) -> None:
+        if worker_id in self._controller.pools.members:
+            self._launcher.tell(
+                worker_id, "update", next(self._versions), self._settings(worker_id)
+            )
+
+    def _settings(self, worker_id: str) -> WorkerSettings:
+        return self._live.layout.pools[self._controller.pools.members[worker_id].info.pool].worker
+
+    def _announce(self, max_sequence_len: int) -> None:
+        routers, settings = self._controller.routers.members.values(), self._live.layout.router
+        if self._is_serving or any(each.state == "starting" for each in routers):
+            return
+        if max_sequence_len < settings.max_model_len:
             self._display.note(
                 f"A worker's KV cache holds {max_sequence_len} tokens, fewer than max_model_len "
-                f"({router.max_model_len}): longer requests will be refused."
+                f"({settings.max_model_len}): longer requests will be refused."
             )
-        host = f"[{router.host}]" if ":" in router.host else router.host
-        self.is_serving = True
-        self._display.ready(f"http://{host}:{self._port}", router.served_model_name)
+        host = f"[{settings.host}]" if ":" in settings.host else settings.host
+        self._is_serving = True
+        self._display.ready(f"http://{host}:{settings.port}", settings.served_model_name)
 
     def _show(self, worker_id: str, phase: str) -> None:
-        self._display.progress(f"{self._replicas[worker_id].pool} worker {worker_id}", phase)
+        if member := self._controller.pools.members.get(worker_id):
+            self._display.progress(f"{member.info.pool} worker {worker_id}", phase)

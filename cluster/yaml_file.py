@@ -4,6 +4,7 @@ Values stay the text that was typed, and the schema decides what they are. So `p
 number and `revision: 0123e45` is not.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ import yaml
 from twinpool.proto.errors import StartupError
 
 KeyPath = tuple[str, ...]
-_MAX_BYTES = 1 << 20
+MAX_BYTES = 1 << 20
 _MAX_KEYS = 2000  # aliases can make a small file hold any number
 _MAX_DEPTH = 8
 _MERGE_TAG = "tag:yaml.org,2002:merge"
@@ -35,15 +36,36 @@ class Document:
         section[path[-1]] = value
         self.origins[path] = origin
 
+    def leaves(self) -> dict[KeyPath, Any]:
+        """Each key that holds no others, in the order in which they were written."""
+        return dict(_leaves(self.keys, ()))
+
     def origin(self, path: KeyPath) -> str | None:
         while path and path not in self.origins:
             path = path[:-1]
         return self.origins.get(path)
 
 
-def read_yaml(path: Path) -> Document:
-    document = Document(origins={(): str(path)})
-    root = _compose(path)
+def _leaves(section: dict[str, Any], path: KeyPath) -> Iterator[tuple[KeyPath, Any]]:
+    for key, value in section.items():
+        if isinstance(value, dict) and value:
+            yield from _leaves(value, (*path, key))
+        else:
+            yield (*path, key), value
+
+
+def read_file(path: Path) -> bytes:
+    """One byte more than a config may have, at the most."""
+    try:
+        with path.open("rb") as file:
+            return file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise StartupError(f"cannot read {path}: {error.strerror}") from None
+
+
+def parse_yaml(data: bytes, path: str) -> Document:
+    document = Document(origins={(): path})
+    root = _compose(data, path)
     if not isinstance(root, yaml.MappingNode):
         raise StartupError(f"{path}: expected keys and their values, such as 'model: NAME'")
 
@@ -60,15 +82,11 @@ def read_yaml(path: Path) -> Document:
     return document
 
 
-def _compose(path: Path) -> yaml.Node | None:
+def _compose(data: bytes, path: str) -> yaml.Node | None:
+    if len(data) > MAX_BYTES:
+        raise StartupError(f"{path} is larger than {MAX_BYTES >> 20} MiB, so it is no config")
     try:
-        with path.open("rb") as file:
-            data = file.read(_MAX_BYTES + 1)
-        if len(data) > _MAX_BYTES:
-            raise StartupError(f"{path} is larger than {_MAX_BYTES >> 20} MiB, so it is no config")
         root: yaml.Node | None = yaml.compose(data, yaml.SafeLoader)  # knows BOMs and UTF-16
-    except OSError as error:
-        raise StartupError(f"cannot read {path}: {error.strerror}") from None
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise StartupError(f"{path} line {line}: {_explain(error, data)}") from None
@@ -87,7 +105,7 @@ def _explain(error: yaml.MarkedYAMLError, data: bytes) -> str:
     return problem + (hint if "\u00a0".encode() in data else "")
 
 
-def _entries(node: yaml.MappingNode, path: Path) -> dict[str, tuple[int, yaml.Node]]:
+def _entries(node: yaml.MappingNode, path: str) -> dict[str, tuple[int, yaml.Node]]:
     """Each key with its line and its value. A key of its own overrides one merged in by `<<`."""
     seen: dict[str, int] = {}
     for key, _ in node.value:

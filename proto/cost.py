@@ -49,6 +49,16 @@ class Work(NamedTuple):
     def of_streams(cls, num_streams: float, num_context_tokens: float) -> Self:
         return cls(1, num_streams, num_context_tokens, num_context_tokens, num_streams)
 
+    @classmethod
+    def total(cls, works: Iterable["Work"]) -> Self:
+        return cls(*map(sum, zip(NO_WORK, *works, strict=True)))
+
+    def times(self, factor: float) -> "Work":
+        return Work(*(amount * factor for amount in self))
+
+
+NO_WORK = Work(steps=0)
+
 
 @dataclass(frozen=True)
 class StepCosts:
@@ -98,7 +108,7 @@ class StepModel:
     def __init__(self, itl_s: float) -> None:
         self.costs = StepCosts()
         self._fit = LinearFit(len(Work._fields))
-        self._long_step_s = itl_s / 2
+        self.itl_s = itl_s
         self._overruns: deque[tuple[float, float]] = deque(maxlen=_NUM_OVERRUNS)  # when, by what
         self._observed_s = 0.0
         self._unfitted_s = 0.0
@@ -112,7 +122,7 @@ class StepModel:
         if work.tokens > work.samples and (predicted := self.costs.of(work)):
             # The margin is for steps near the ITL target. A hiccup that doubles a short step says
             # that a long one may be late by as many seconds, not that it may take twice as long.
-            overrun = 1 + (seconds - predicted) / max(predicted, self._long_step_s)
+            overrun = 1 + (seconds - predicted) / max(predicted, self.itl_s / 2)
             self._overruns.append((self._observed_s, min(max(1, overrun), WIDEST_MARGIN)))
         self._observed_s += seconds
         self._fit.observe(_kind(work), work, seconds)

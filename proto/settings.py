@@ -75,6 +75,16 @@ class WorkerInfo:
     node: str | None = None
     pid: int | None = None
     address: str | None = None  # of its gRPC service, once it is ready
+    phase: str | None = None  # what it is doing or waiting for, while it starts
+
+
+@dataclass(frozen=True)
+class Directory:
+    """Every worker that there is. Versions only rise."""
+
+    version: int = 0
+    workers: tuple[WorkerInfo, ...] = ()
+    has_been_whole: bool = True  # the first workers have all been ready
 
 
 @dataclass(frozen=True)
@@ -89,6 +99,8 @@ class RouterSettings:
     max_queued_requests: int = 1024
     max_queued_tokens: int = 1 << 20
     refuse_late_requests: bool = False
+    worker_wait_s: float = 120.0
     log_requests: bool = True
     otlp_traces_endpoint: str | None = None
     api_key: str | None = field(default=None, repr=False)
+    admin_key: str | None = field(default=None, repr=False)

@@ -69,16 +69,22 @@ class Sampling(_message.Message):
     def __init__(self, max_tokens: _Optional[int] = ..., min_tokens: _Optional[int] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., min_p: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., seed: _Optional[int] = ..., logprobs: _Optional[int] = ..., num_token_ids: _Optional[int] = ...) -> None: ...
 
 class Command(_message.Message):
-    __slots__ = ("hello", "submit", "resume", "cancel")
+    __slots__ = ("hello", "submit", "resume", "cancel", "move", "recall", "proceed")
     HELLO_FIELD_NUMBER: _ClassVar[int]
     SUBMIT_FIELD_NUMBER: _ClassVar[int]
     RESUME_FIELD_NUMBER: _ClassVar[int]
     CANCEL_FIELD_NUMBER: _ClassVar[int]
+    MOVE_FIELD_NUMBER: _ClassVar[int]
+    RECALL_FIELD_NUMBER: _ClassVar[int]
+    PROCEED_FIELD_NUMBER: _ClassVar[int]
     hello: Hello
     submit: Submit
     resume: Resume
     cancel: Cancel
-    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., submit: _Optional[_Union[Submit, _Mapping]] = ..., resume: _Optional[_Union[Resume, _Mapping]] = ..., cancel: _Optional[_Union[Cancel, _Mapping]] = ...) -> None: ...
+    move: Move
+    recall: Recall
+    proceed: Proceed
+    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., submit: _Optional[_Union[Submit, _Mapping]] = ..., resume: _Optional[_Union[Resume, _Mapping]] = ..., cancel: _Optional[_Union[Cancel, _Mapping]] = ..., move: _Optional[_Union[Move, _Mapping]] = ..., recall: _Optional[_Union[Recall, _Mapping]] = ..., proceed: _Optional[_Union[Proceed, _Mapping]] = ...) -> None: ...
 
 class Hello(_message.Message):
     __slots__ = ("router_id",)
@@ -87,12 +93,14 @@ class Hello(_message.Message):
     def __init__(self, router_id: _Optional[str] = ...) -> None: ...
 
 class Submit(_message.Message):
-    __slots__ = ("request", "hand_off_to")
+    __slots__ = ("request", "hand_off_to", "is_suspect")
     REQUEST_FIELD_NUMBER: _ClassVar[int]
     HAND_OFF_TO_FIELD_NUMBER: _ClassVar[int]
+    IS_SUSPECT_FIELD_NUMBER: _ClassVar[int]
     request: Request
     hand_off_to: Peer
-    def __init__(self, request: _Optional[_Union[Request, _Mapping]] = ..., hand_off_to: _Optional[_Union[Peer, _Mapping]] = ...) -> None: ...
+    is_suspect: bool
+    def __init__(self, request: _Optional[_Union[Request, _Mapping]] = ..., hand_off_to: _Optional[_Union[Peer, _Mapping]] = ..., is_suspect: _Optional[bool] = ...) -> None: ...
 
 class Peer(_message.Message):
     __slots__ = ("worker_id", "address")
@@ -118,10 +126,32 @@ class Cancel(_message.Message):
     seq_id: int
     def __init__(self, seq_id: _Optional[int] = ...) -> None: ...
 
+class Move(_message.Message):
+    __slots__ = ("seq_id", "new_seq_id", "to")
+    SEQ_ID_FIELD_NUMBER: _ClassVar[int]
+    NEW_SEQ_ID_FIELD_NUMBER: _ClassVar[int]
+    TO_FIELD_NUMBER: _ClassVar[int]
+    seq_id: int
+    new_seq_id: int
+    to: Peer
+    def __init__(self, seq_id: _Optional[int] = ..., new_seq_id: _Optional[int] = ..., to: _Optional[_Union[Peer, _Mapping]] = ...) -> None: ...
+
+class Recall(_message.Message):
+    __slots__ = ("seq_id",)
+    SEQ_ID_FIELD_NUMBER: _ClassVar[int]
+    seq_id: int
+    def __init__(self, seq_id: _Optional[int] = ...) -> None: ...
+
+class Proceed(_message.Message):
+    __slots__ = ("seq_id",)
+    SEQ_ID_FIELD_NUMBER: _ClassVar[int]
+    seq_id: int
+    def __init__(self, seq_id: _Optional[int] = ...) -> None: ...
+
 class Report(_message.Message):
-    __slots__ = ("load", "totals", "outputs", "notices", "progress", "deliveries", "costs", "cached", "evicted")
+    __slots__ = ("load", "counts", "outputs", "notices", "progress", "deliveries", "costs", "cached", "evicted", "others")
     LOAD_FIELD_NUMBER: _ClassVar[int]
-    TOTALS_FIELD_NUMBER: _ClassVar[int]
+    COUNTS_FIELD_NUMBER: _ClassVar[int]
     OUTPUTS_FIELD_NUMBER: _ClassVar[int]
     NOTICES_FIELD_NUMBER: _ClassVar[int]
     PROGRESS_FIELD_NUMBER: _ClassVar[int]
@@ -129,8 +159,9 @@ class Report(_message.Message):
     COSTS_FIELD_NUMBER: _ClassVar[int]
     CACHED_FIELD_NUMBER: _ClassVar[int]
     EVICTED_FIELD_NUMBER: _ClassVar[int]
+    OTHERS_FIELD_NUMBER: _ClassVar[int]
     load: Load
-    totals: Totals
+    counts: Counts
     outputs: _containers.RepeatedCompositeFieldContainer[Output]
     notices: _containers.RepeatedCompositeFieldContainer[Notice]
     progress: _containers.RepeatedCompositeFieldContainer[Progress]
@@ -138,7 +169,31 @@ class Report(_message.Message):
     costs: Costs
     cached: _containers.RepeatedScalarFieldContainer[bytes]
     evicted: _containers.RepeatedScalarFieldContainer[bytes]
-    def __init__(self, load: _Optional[_Union[Load, _Mapping]] = ..., totals: _Optional[_Union[Totals, _Mapping]] = ..., outputs: _Optional[_Iterable[_Union[Output, _Mapping]]] = ..., notices: _Optional[_Iterable[_Union[Notice, _Mapping]]] = ..., progress: _Optional[_Iterable[_Union[Progress, _Mapping]]] = ..., deliveries: _Optional[_Iterable[_Union[Delivery, _Mapping]]] = ..., costs: _Optional[_Union[Costs, _Mapping]] = ..., cached: _Optional[_Iterable[bytes]] = ..., evicted: _Optional[_Iterable[bytes]] = ...) -> None: ...
+    others: Others
+    def __init__(self, load: _Optional[_Union[Load, _Mapping]] = ..., counts: _Optional[_Union[Counts, _Mapping]] = ..., outputs: _Optional[_Iterable[_Union[Output, _Mapping]]] = ..., notices: _Optional[_Iterable[_Union[Notice, _Mapping]]] = ..., progress: _Optional[_Iterable[_Union[Progress, _Mapping]]] = ..., deliveries: _Optional[_Iterable[_Union[Delivery, _Mapping]]] = ..., costs: _Optional[_Union[Costs, _Mapping]] = ..., cached: _Optional[_Iterable[bytes]] = ..., evicted: _Optional[_Iterable[bytes]] = ..., others: _Optional[_Union[Others, _Mapping]] = ...) -> None: ...
+
+class Others(_message.Message):
+    __slots__ = ("prompts", "num_prompts", "num_streams", "num_stream_tokens")
+    class Prompt(_message.Message):
+        __slots__ = ("priority", "due_in_s", "num_tokens", "num_computed_tokens")
+        PRIORITY_FIELD_NUMBER: _ClassVar[int]
+        DUE_IN_S_FIELD_NUMBER: _ClassVar[int]
+        NUM_TOKENS_FIELD_NUMBER: _ClassVar[int]
+        NUM_COMPUTED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+        priority: int
+        due_in_s: float
+        num_tokens: int
+        num_computed_tokens: int
+        def __init__(self, priority: _Optional[int] = ..., due_in_s: _Optional[float] = ..., num_tokens: _Optional[int] = ..., num_computed_tokens: _Optional[int] = ...) -> None: ...
+    PROMPTS_FIELD_NUMBER: _ClassVar[int]
+    NUM_PROMPTS_FIELD_NUMBER: _ClassVar[int]
+    NUM_STREAMS_FIELD_NUMBER: _ClassVar[int]
+    NUM_STREAM_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    prompts: _containers.RepeatedCompositeFieldContainer[Others.Prompt]
+    num_prompts: int
+    num_streams: int
+    num_stream_tokens: int
+    def __init__(self, prompts: _Optional[_Iterable[_Union[Others.Prompt, _Mapping]]] = ..., num_prompts: _Optional[int] = ..., num_streams: _Optional[int] = ..., num_stream_tokens: _Optional[int] = ...) -> None: ...
 
 class Progress(_message.Message):
     __slots__ = ("seq_id", "num_computed_tokens")
@@ -192,7 +247,7 @@ class Load(_message.Message):
     slots_total: int
     def __init__(self, running: _Optional[int] = ..., waiting: _Optional[int] = ..., blocks_held: _Optional[int] = ..., blocks_total: _Optional[int] = ..., block_size: _Optional[int] = ..., slots_total: _Optional[int] = ...) -> None: ...
 
-class Totals(_message.Message):
+class Counts(_message.Message):
     __slots__ = ("prompt_tokens_computed", "prefix_cache_queries", "prefix_cache_hits", "preemptions", "kv_bytes_received")
     PROMPT_TOKENS_COMPUTED_FIELD_NUMBER: _ClassVar[int]
     PREFIX_CACHE_QUERIES_FIELD_NUMBER: _ClassVar[int]
@@ -239,7 +294,7 @@ class Token(_message.Message):
     def __init__(self, id: _Optional[int] = ..., logprob: _Optional[float] = ..., top_ids: _Optional[_Iterable[int]] = ..., top_logprobs: _Optional[_Iterable[float]] = ...) -> None: ...
 
 class Notice(_message.Message):
-    __slots__ = ("seq_id", "kind", "reason")
+    __slots__ = ("seq_id", "kind", "reason", "num_tokens")
     class Kind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         UNSPECIFIED: _ClassVar[Notice.Kind]
@@ -248,19 +303,27 @@ class Notice(_message.Message):
         BROKEN: _ClassVar[Notice.Kind]
         FAILED: _ClassVar[Notice.Kind]
         PREEMPTED: _ClassVar[Notice.Kind]
+        RECALLED: _ClassVar[Notice.Kind]
+        TOO_LONG: _ClassVar[Notice.Kind]
+        TURN: _ClassVar[Notice.Kind]
     UNSPECIFIED: Notice.Kind
     PARKED: Notice.Kind
     YIELDED: Notice.Kind
     BROKEN: Notice.Kind
     FAILED: Notice.Kind
     PREEMPTED: Notice.Kind
+    RECALLED: Notice.Kind
+    TOO_LONG: Notice.Kind
+    TURN: Notice.Kind
     SEQ_ID_FIELD_NUMBER: _ClassVar[int]
     KIND_FIELD_NUMBER: _ClassVar[int]
     REASON_FIELD_NUMBER: _ClassVar[int]
+    NUM_TOKENS_FIELD_NUMBER: _ClassVar[int]
     seq_id: int
     kind: Notice.Kind
     reason: str
-    def __init__(self, seq_id: _Optional[int] = ..., kind: _Optional[_Union[Notice.Kind, str]] = ..., reason: _Optional[str] = ...) -> None: ...
+    num_tokens: int
+    def __init__(self, seq_id: _Optional[int] = ..., kind: _Optional[_Union[Notice.Kind, str]] = ..., reason: _Optional[str] = ..., num_tokens: _Optional[int] = ...) -> None: ...
 
 class Shipment(_message.Message):
     __slots__ = ("offer", "frame")
@@ -271,7 +334,7 @@ class Shipment(_message.Message):
     def __init__(self, offer: _Optional[_Union[Offer, _Mapping]] = ..., frame: _Optional[_Union[Frame, _Mapping]] = ...) -> None: ...
 
 class Offer(_message.Message):
-    __slots__ = ("request", "router_id", "receiver_id", "fingerprint")
+    __slots__ = ("request", "router_id", "receiver_id", "fingerprint", "is_move")
     class FingerprintEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -283,25 +346,31 @@ class Offer(_message.Message):
     ROUTER_ID_FIELD_NUMBER: _ClassVar[int]
     RECEIVER_ID_FIELD_NUMBER: _ClassVar[int]
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
+    IS_MOVE_FIELD_NUMBER: _ClassVar[int]
     request: Request
     router_id: str
     receiver_id: str
     fingerprint: _containers.ScalarMap[str, str]
-    def __init__(self, request: _Optional[_Union[Request, _Mapping]] = ..., router_id: _Optional[str] = ..., receiver_id: _Optional[str] = ..., fingerprint: _Optional[_Mapping[str, str]] = ...) -> None: ...
+    is_move: bool
+    def __init__(self, request: _Optional[_Union[Request, _Mapping]] = ..., router_id: _Optional[str] = ..., receiver_id: _Optional[str] = ..., fingerprint: _Optional[_Mapping[str, str]] = ..., is_move: _Optional[bool] = ...) -> None: ...
 
 class Frame(_message.Message):
-    __slots__ = ("start", "end", "head_start", "head_end", "data")
+    __slots__ = ("start", "end", "head_start", "head_end", "data", "token_ids", "is_last")
     START_FIELD_NUMBER: _ClassVar[int]
     END_FIELD_NUMBER: _ClassVar[int]
     HEAD_START_FIELD_NUMBER: _ClassVar[int]
     HEAD_END_FIELD_NUMBER: _ClassVar[int]
     DATA_FIELD_NUMBER: _ClassVar[int]
+    TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    IS_LAST_FIELD_NUMBER: _ClassVar[int]
     start: int
     end: int
     head_start: int
     head_end: int
     data: bytes
-    def __init__(self, start: _Optional[int] = ..., end: _Optional[int] = ..., head_start: _Optional[int] = ..., head_end: _Optional[int] = ..., data: _Optional[bytes] = ...) -> None: ...
+    token_ids: _containers.RepeatedScalarFieldContainer[int]
+    is_last: bool
+    def __init__(self, start: _Optional[int] = ..., end: _Optional[int] = ..., head_start: _Optional[int] = ..., head_end: _Optional[int] = ..., data: _Optional[bytes] = ..., token_ids: _Optional[_Iterable[int]] = ..., is_last: _Optional[bool] = ...) -> None: ...
 
 class Receipt(_message.Message):
     __slots__ = ("held", "pending", "yielded", "refused", "arrived")

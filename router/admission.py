@@ -14,8 +14,7 @@ _LONGEST_RETRY_S = 60
 
 class Backlog:
     def __init__(self, settings: RouterSettings) -> None:
-        self._max_choices = settings.max_queued_requests
-        self._max_tokens = settings.max_queued_tokens
+        self.settings = settings
         self._choices: set[Choice] = set()
         self._prompts: Counter[Prompt] = Counter()  # the choices of one prompt compute it once
         self._num_tokens = 0
@@ -40,11 +39,12 @@ class Backlog:
 
     def objection(self, num_choices: int, num_tokens: int, num_unparsed: int = 0) -> str | None:
         """An empty queue takes any request, so none is refused for good."""
+        max_choices, max_tokens = self.settings.max_queued_requests, self.settings.max_queued_tokens
         num_queued = len(self._choices) + num_unparsed
-        if num_queued and num_queued + num_choices > self._max_choices:
-            return f"{num_queued} requests are queued, and the limit is {self._max_choices}"
-        if self._choices and self._num_tokens + num_tokens > self._max_tokens:
-            return f"{self._num_tokens} tokens are queued, and the limit is {self._max_tokens}"
+        if num_queued and num_queued + num_choices > max_choices:
+            return f"{num_queued} requests are queued, and the limit is {max_choices}"
+        if self._choices and self._num_tokens + num_tokens > max_tokens:
+            return f"{self._num_tokens} tokens are queued, and the limit is {max_tokens}"
         return None
 
 

@@ -4,8 +4,10 @@ from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.exceptions import HTTPException
 
+from twinpool.router.access import Access
+from twinpool.router.admin import admin_routes
 from twinpool.router.errors import ApiError
-from twinpool.router.http import RequireApiKey, error_response, json_response
+from twinpool.router.http import error_response, json_response
 from twinpool.router.openai.routes import openai_routes
 from twinpool.router.router import Router
 
@@ -14,8 +16,8 @@ def create_app(router: Router) -> FastAPI:
     no_telemetry = {"tracing": False, "metrics": False, "logs": False, "auto_configure": False}
     app = FastAPI(openapi_url=None, telemetry=no_telemetry)  # type: ignore[arg-type]
     app.include_router(openai_routes(router))
-    if router.settings.api_key:
-        app.add_middleware(RequireApiKey, api_key=router.settings.api_key)
+    app.include_router(admin_routes(router))
+    app.add_middleware(Access, settings=router.settings)
 
     @app.api_route("/live", methods=["GET", "HEAD"])
     async def live() -> Response:
@@ -28,11 +30,7 @@ def create_app(router: Router) -> FastAPI:
 
     @app.get("/metrics")
     async def metrics() -> Response:
-        return Response(router.fleet.render_metrics(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
-
-    @app.get("/admin/status")
-    async def status() -> Response:
-        return json_response(router.status())
+        return Response(await router.render_metrics(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     @app.exception_handler(ApiError)
     async def on_api_error(request: Request, error: ApiError) -> Response:

@@ -2,82 +2,112 @@
 
 from twinpool.proto import worker_pb2 as pb
 from twinpool.router.choice import Choice
-from twinpool.router.placement import Option
-from twinpool.router.worker_view import WorkerView
+from twinpool.router.forecast import DecodeForecast
+from twinpool.router.worker_view import PromptBooking, WorkerView
 
 
 class Attempt:
-    """A split attempt begins on the prefill worker.
+    """It begins with a prompt to read, or with a stream that another attempt has on `owner`.
 
-    It passes to the decode worker once the router has both the sender's token and the receiver's
-    word that the KV is parked, in either order.
+    If it decodes elsewhere, it passes there once the router has both the receiver's word that the
+    KV is parked and the sender's token that follows that KV, in either order.
     """
 
-    def __init__(self, attempt_id: int, choice: Choice, option: Option) -> None:
+    def __init__(
+        self,
+        attempt_id: int,
+        choice: Choice,
+        owner: WorkerView,
+        prompt: PromptBooking | None,
+        decode: DecodeForecast | None,
+    ) -> None:
         self.id = attempt_id
         self.choice = choice
-        self.owner = option.prefill.worker  # the only worker whose tokens are accepted
-        self._option = option
-        self._num_earlier_tokens = len(choice.output_ids)
-        self._has_token = self._is_reserved = self._is_parked = False
-        self.owner.prompts[self.id] = option.prefill.booking
-        if decode := option.decode:
+        self.owner = owner  # the only worker whose tokens are accepted
+        self.last_worker = decode.worker if decode else owner
+        self.has_begun = prompt is None
+        self.is_held_back = False  # a suspect that has not had its turn
+        self._prompt = prompt  # until its token comes
+        self._decode = decode
+        self._is_reserved = False
+        self._num_parked_tokens: int | None = None
+        if prompt:
+            owner.prompts[self.id] = prompt
+        if decode:
             decode.worker.booked.add(decode.num_context_tokens)
+            if not prompt:
+                decode.worker.streaming.add(decode.num_context_tokens)
 
     @property
     def workers(self) -> list[WorkerView]:
         """Those that may hold something for it."""
-        return list(dict.fromkeys((self.owner, self._option.last_worker)))
+        return list(dict.fromkeys((self.owner, self.last_worker)))
 
     @property
     def is_decoding(self) -> bool:
-        return self._has_token and self.owner is self._option.last_worker
+        return self._prompt is None and self.owner is self.last_worker
 
-    def submit(self, now: float) -> pb.Command:
-        submit = pb.Submit(request=self.choice.to_wire(self.id, now))
-        if len(self.workers) > 1:
-            peer = self._option.last_worker.info
-            submit.hand_off_to.CopyFrom(pb.Peer(worker_id=peer.id, address=peer.address))
+    @property
+    def can_resume(self) -> bool:
+        num_parked = self._num_parked_tokens
+        return num_parked is not None and self.choice.num_tokens > num_parked
+
+    def submit(self, is_suspect: bool, now: float) -> pb.Command:
+        self.is_held_back = is_suspect
+        submit = pb.Submit(request=self.choice.to_wire(self.id, now), is_suspect=is_suspect)
+        if self.last_worker is not self.owner:
+            submit.hand_off_to.CopyFrom(self._peer())
         return pb.Command(submit=submit)
+
+    def take_over(self, running: "Attempt") -> pb.Command:
+        return pb.Command(move=pb.Move(seq_id=running.id, new_seq_id=self.id, to=self._peer()))
+
+    def proceed(self) -> pb.Command:
+        self.is_held_back = False
+        return pb.Command(proceed=pb.Proceed(seq_id=self.id))
+
+    def resume(self, now: float) -> pb.Command:
+        """The command for the new owner."""
+        choice, num_parked = self.choice, self._num_parked_tokens or 0
+        self.owner, self._num_parked_tokens = self.last_worker, None
+        choice.timeline.enter("decode", now)
+        sampled = choice.output_ids[num_parked - len(choice.prompt) :]
+        resume = pb.Resume(seq_id=self.id, token_ids=sampled, waited_s=choice.waited_s(now))
+        return pb.Command(resume=resume)
 
     def on_progress(self, worker: WorkerView, num_computed_tokens: int, now: float) -> None:
         if worker is self.owner:
-            self._option.prefill.booking.num_computed_tokens = num_computed_tokens
+            self.has_begun = True
+            if self._prompt:
+                self._prompt.num_computed_tokens = num_computed_tokens
             self.choice.timeline.enter("prefill", now)
             if self.choice.num_cached_tokens is None:
                 self.choice.num_cached_tokens = num_computed_tokens
-        elif worker in self.workers:
+        elif worker is self.last_worker:
             self._is_reserved = True
-            if self._has_token:
+            if not self._prompt:
                 self.choice.timeline.enter("transfer", now)
 
-    def on_tokens(self, now: float) -> pb.Command | None:
-        """This and `on_parked` return the command for the new owner, if it is time to resume."""
-        if not self._has_token:
-            self._has_token = True
+    def on_tokens(self, now: float) -> None:
+        if self._prompt:
+            self._prompt = None
             del self.owner.prompts[self.id]
-            if decode := self._option.decode:
+            if decode := self._decode:
                 decode.worker.streaming.add(decode.num_context_tokens)
         if self.is_decoding:
             self.choice.timeline.enter("decode", now)
-            return None
-        self.choice.timeline.enter("transfer" if self._is_reserved else "memory", now)
-        return self._resume(now) if self._is_parked else None
+        else:
+            self.choice.timeline.enter("transfer" if self._is_reserved else "memory", now)
 
-    def on_parked(self, now: float) -> pb.Command | None:
-        self._is_parked = True
-        return self._resume(now) if self._has_token else None
+    def on_parked(self, num_tokens: int) -> None:
+        self._num_parked_tokens = num_tokens
 
     def unbook(self) -> None:
-        self._option.prefill.worker.prompts.pop(self.id, None)
-        if decode := self._option.decode:
+        self.owner.prompts.pop(self.id, None)
+        if decode := self._decode:
             decode.worker.booked.remove(decode.num_context_tokens)
-            if self._has_token:
+            if not self._prompt:
                 decode.worker.streaming.remove(decode.num_context_tokens)
 
-    def _resume(self, now: float) -> pb.Command:
-        self.owner = self._option.last_worker
-        self.choice.timeline.enter("decode", now)
-        sampled = self.choice.output_ids[self._num_earlier_tokens :]
-        waited_s = self.choice.waited_s(now)
-        return pb.Command(resume=pb.Resume(seq_id=self.id, token_ids=sampled, waited_s=waited_s))
+    def _peer(self) -> pb.Peer:
+        return pb.Peer(worker_id=self.last_worker.info.id, address=self.last_worker.info.address)

@@ -6,80 +6,38 @@ answer is the same: cancel it on both sides, and start another from the choice's
 
 from collections import deque
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
-from itertools import count
 
 from twinpool.proto import worker_pb2 as pb
-from twinpool.proto.settings import RouterSettings, WorkerInfo
+from twinpool.proto.pulse import RouterPulse
+from twinpool.proto.settings import Directory, RouterSettings
+from twinpool.router.actions import Action, Deliver, Fail, Moved, Placed, PlaceSoon, Rebuilt, Send
 from twinpool.router.admission import Backlog, overloaded, size_of
 from twinpool.router.attempt import Attempt
-from twinpool.router.choice import Choice, Route
+from twinpool.router.attempts import Attempts
+from twinpool.router.choice import Choice
+from twinpool.router.demand_meter import DemandMeter
 from twinpool.router.errors import ApiError
+from twinpool.router.evacuation import find_moves, find_recalls
+from twinpool.router.life import Life
 from twinpool.router.placement import Placement, Placer
 from twinpool.router.worker_view import WorkerView
 
-MAX_SPLIT_FAILURES = 2  # after these, a choice is computed where it is decoded
-MAX_FAILURES = 5
 _PLACED_AT_ONCE = 8  # a thousand in one go would stall every stream
-WORKER_WAIT_S = 120.0  # how long a choice waits when there is no worker at all
-
-
-@dataclass(frozen=True, slots=True)
-class Send:
-    worker_id: str
-    command: pb.Command
-
-
-@dataclass(frozen=True, slots=True)
-class Deliver:
-    choice: Choice
-    output: pb.Output
-    gap_s: float | None  # since its last tokens
-
-
-@dataclass(frozen=True, slots=True)
-class Fail:
-    choice: Choice
-    error: ApiError
-
-
-@dataclass(frozen=True, slots=True)
-class Placed:
-    route: Route
-
-
-@dataclass(frozen=True, slots=True)
-class Rebuilt:
-    choice: Choice
-    reason: str
-
-
-@dataclass(frozen=True, slots=True)
-class PlaceSoon:
-    """Call `place_some`, after whatever else is waiting to be done."""
-
-
-Action = Send | Deliver | Fail | Placed | Rebuilt | PlaceSoon
-
-
-@dataclass
-class _Life:
-    followers: list[Choice] = field(default_factory=list)
-    attempt: Attempt | None = None
-    num_failures: int = 0
 
 
 class Dispatcher:
-    def __init__(self, settings: RouterSettings, first_attempt_id: int) -> None:
+    def __init__(self, settings: RouterSettings, first_attempt_id: int, now: float) -> None:
         self._settings = settings
         self._placer = Placer(settings.slo, settings.checkpoint.shape.kv_bytes_per_token)
-        self._attempt_ids = count(first_attempt_id)
-        self.workers: dict[str, WorkerView] = {}
+        self._meter = DemandMeter(self._placer, now)
+        self.directory = Directory(has_been_whole=False)
+        self.workers: dict[str, WorkerView] = {}  # those of the directory that are attached
+        self.is_warm = False  # for good, once the first workers are ready and all are attached
         self.backlog = Backlog(settings)
-        self._lives: dict[Choice, _Life] = {}
-        self._attempts: dict[int, Attempt] = {}
+        self._lives: dict[Choice, Life] = {}
+        self._attempts = Attempts(first_attempt_id, self._send)
         self._pending: deque[Choice] = deque()
-        self._unplaced: dict[Choice, float] = {}  # for want of a worker, with their deadlines
+        self._unplaced: dict[Choice, float] = {}  # for want of a worker, and since when
         self._actions: list[Action] = []
 
     @property
@@ -89,6 +47,15 @@ class Dispatcher:
     def take_actions(self) -> list[Action]:
         actions, self._actions = self._actions, []
         return actions
+
+    def retune(self, settings: RouterSettings) -> None:
+        self._settings = self.backlog.settings = settings
+        self._placer.slo = settings.slo
+
+    def pulse(self, now: float) -> RouterPulse:
+        in_use = {worker.info.id for attempt in self._attempts for worker in attempt.workers}
+        demand = self._meter.take(self.workers.values(), now)
+        return RouterPulse(self.directory.version, frozenset(in_use), demand)
 
     def check_room(self, num_choices: int, num_tokens: int, num_unparsed: int = 0) -> None:
         if objection := self.backlog.objection(num_choices, num_tokens, num_unparsed):
@@ -102,8 +69,8 @@ class Dispatcher:
         # A prompt's first choice goes ahead, so that the others find it cached.
         for leader, *followers in prompts:
             self.backlog.add((leader, *followers))
-            self._lives.update({choice: _Life() for choice in followers})
-            self._lives[leader] = _Life(followers)
+            self._lives.update({choice: Life(choice) for choice in followers})
+            self._lives[leader] = Life(leader, followers)
         first, *others = (choices[0] for choices in prompts)
         self._start(first, now)
         self._start_soon(others)
@@ -119,24 +86,39 @@ class Dispatcher:
         for choice in choices:
             self._end(choice)
 
-    def attach(self, info: WorkerInfo, snapshot: pb.Report, now: float) -> None:
-        worker = self.workers[info.id] = WorkerView(info)
-        worker.update(snapshot, now)
-        self._start_soon(self._unplaced)
-        self._unplaced.clear()
+    def set_directory(self, directory: Directory, now: float) -> None:
+        self.directory = directory
+        infos = {info.id: info for info in directory.workers}
+        for worker_id, worker in list(self.workers.items()):
+            if worker_id in infos:
+                worker.info = infos[worker_id]
+            else:
+                self.detach(worker_id, now)
+        self._on_workers_changed(now)
 
     def detach(self, worker_id: str, now: float) -> None:
-        worker = self.workers.pop(worker_id)
+        """The stream to it has ended, if there was one."""
+        if (worker := self.workers.pop(worker_id, None)) is None:
+            return
         for other in self.workers.values():
             other.links.pop(worker_id, None)
-        for attempt in [each for each in self._attempts.values() if worker in each.workers]:
-            self._rebuild(attempt, f"worker {worker_id} is gone", now)
+        for life in list(self._lives.values()):
+            if (attempt := life.attempt) and worker in attempt.workers:
+                life.num_deaths += worker is attempt.owner and not attempt.is_held_back
+                life.num_failures += worker is not attempt.owner
+                self._rebuild(life, f"worker {worker_id} is gone", now)
+            elif life.move and worker in life.move.workers:
+                self._attempts.call_off_move(life)
 
     def on_report(self, worker_id: str, report: pb.Report, now: float) -> None:
-        worker = self.workers[worker_id]
+        """The first one after a `detach`, or ever, is the worker's snapshot."""
+        if (worker := self.workers.get(worker_id)) is None:
+            self._attach(worker_id, report, now)
+            return
         worker.update(report, now)
         for progress in report.progress:
-            if attempt := self._attempts.get(progress.seq_id):
+            attempt = self._attempts.get(progress.seq_id)
+            if attempt and attempt is self._lives[attempt.choice].attempt:
                 attempt.on_progress(worker, progress.num_computed_tokens, now)
         for output in report.outputs:
             attempt = self._attempts.get(output.seq_id)
@@ -147,41 +129,65 @@ class Dispatcher:
             if attempt and worker in attempt.workers:
                 self._on_notice(attempt, notice, now)
             elif notice.kind == pb.Notice.PARKED:
-                self._send(worker, pb.Command(cancel=pb.Cancel(seq_id=notice.seq_id)))
+                self._attempts.cancel_on(worker, notice.seq_id)
 
     def tick(self, now: float) -> None:
         for worker in self.workers.values():
             worker.forget_idle_links(now)
-        for choice in [each for each, deadline in self._unplaced.items() if now >= deadline]:
-            self._fail(choice, ApiError(503, f"no worker was ready in {WORKER_WAIT_S:g} s"))
+        wait_s = self._settings.worker_wait_s
+        for choice in [each for each, since in self._unplaced.items() if now >= since + wait_s]:
+            self._fail(choice, ApiError(503, f"no worker was ready in {wait_s:g} s"))
+        self._start_moves(now)
+
+    def _attach(self, worker_id: str, snapshot: pb.Report, now: float) -> None:
+        [info] = (info for info in self.directory.workers if info.id == worker_id)
+        worker = self.workers[worker_id] = WorkerView(info)
+        worker.update(snapshot, now)
+        self._on_workers_changed(now)
+
+    def _on_workers_changed(self, now: float) -> None:
+        self.is_warm = self.is_warm or (
+            self.directory.has_been_whole
+            and all(info.id in self.workers for info in self.directory.workers if info.address)
+        )
+        if any(worker.info.state == "ready" for worker in self.workers.values()):
+            self._start_soon(self._unplaced)
+            self._unplaced.clear()
+        for attempt in find_recalls(self._lives.values(), self.workers.values()):
+            self._attempts.recall(attempt)
+        self._start_moves(now)
+
+    def _start_moves(self, now: float) -> None:
+        for move in find_moves(self._lives.values(), self.workers.values(), self._placer, now):
+            self._attempts.start_move(*move)
 
     def _check_on_time(self, choice: Choice, now: float) -> None:
-        placement = self._place(choice, 0, now)
+        placement = self._place(Life(choice), now)
         if placement and placement.option.score.num_misses:
             objection = "this request would be likely to miss its targets, or to make another miss"
             raise overloaded(objection, self.workers.values())
 
-    def _place(self, choice: Choice, num_failures: int, now: float) -> Placement | None:
-        mode = self._settings.disaggregation if num_failures < MAX_SPLIT_FAILURES else "never"
-        return self._placer.place(choice, self.workers.values(), mode, now)
+    def _place(self, life: Life, now: float) -> Placement | None:
+        mode = self._settings.disaggregation if life.may_split else "never"
+        return self._placer.place(life.choice, self.workers.values(), mode, now)
 
     def _start(self, choice: Choice, now: float) -> None:
         life = self._lives[choice]
-        placement = self._place(choice, life.num_failures, now)
+        placement = self._place(life, now)
+        self._meter.on_placed(choice, placement.option if placement else None)
         if placement is None:
-            self._unplaced.setdefault(choice, now + WORKER_WAIT_S)
+            self._unplaced.setdefault(choice, now)
             return
-        attempt = life.attempt = Attempt(next(self._attempt_ids), choice, placement.option)
-        self._attempts[attempt.id] = attempt
-        self._send(attempt.owner, attempt.submit(now))
+        self._attempts.start(life, placement.option, now)
         if choice.route is None:
             choice.route = placement.route
             self._actions.append(Placed(placement.route))
 
     def _on_output(self, attempt: Attempt, output: pb.Output, now: float) -> None:
-        choice = attempt.choice
+        choice, life = attempt.choice, self._lives[attempt.choice]
         if output.index != len(choice.output_ids):
-            self._rebuild(attempt, f"token {output.index} came out of turn", now)
+            life.num_failures += 1
+            self._rebuild(life, f"token {output.index} came out of turn", now)
             return
         self._actions.append(Deliver(choice, output, choice.accept(output, now)))
         if output.finish:
@@ -189,38 +195,52 @@ class Dispatcher:
             self._end(choice)
             return
         if attempt.is_decoding:
-            self._lives[choice].num_failures = 0
-        self._go_on(attempt, attempt.on_tokens(now))
+            life.got_on()
+        attempt.on_tokens(now)
+        self._go_on(life, now)
         if output.index == 0:
-            self._start_followers(self._lives[choice])
+            self._start_followers(life)
 
-    def _go_on(self, attempt: Attempt, resume: pb.Command | None) -> None:
-        if resume:
-            self._send(attempt.owner, resume)
-        if attempt.is_decoding:
-            self.backlog.discard(attempt.choice)
+    def _go_on(self, life: Life, now: float) -> None:
+        was_moving = life.move is not None
+        if self._attempts.resume_if_parked(life, now):
+            self._actions.append(Moved(life.choice))
+            if was_moving:
+                self._start_moves(now)
+        if life.attempt and life.attempt.is_decoding:
+            self.backlog.discard(life.choice)
 
     def _on_notice(self, attempt: Attempt, notice: pb.Notice, now: float) -> None:
+        choice, life = attempt.choice, self._lives[attempt.choice]
         match notice.kind:
             case pb.Notice.PARKED:
-                self._go_on(attempt, attempt.on_parked(now))
-            case pb.Notice.PREEMPTED:
-                attempt.choice.timeline.enter("memory", now)
+                attempt.on_parked(notice.num_tokens)
+                self._go_on(life, now)
+            case pb.Notice.YIELDED | pb.Notice.BROKEN if attempt is life.move:
+                self._attempts.call_off_move(life)
+                life.put_off_moving(now)
             case pb.Notice.YIELDED:
-                self._rebuild(attempt, "it gave way to an older sequence", now, is_failure=False)
+                self._rebuild(life, "it gave way to an older sequence", now)
             case pb.Notice.BROKEN:
-                self._rebuild(attempt, notice.reason, now)
+                life.num_failures += 1
+                self._rebuild(life, notice.reason, now)
+            case pb.Notice.RECALLED:
+                self._attempts.abandon(life)
+                self._start_soon([choice])
+            case pb.Notice.PREEMPTED:
+                choice.timeline.enter("memory", now)
+            case pb.Notice.TURN:
+                self._send(attempt.owner, attempt.proceed())
+            case pb.Notice.TOO_LONG:
+                self._fail(choice, ApiError(400, notice.reason))
             case _:
-                self._fail(attempt.choice, ApiError(500, notice.reason))
+                self._fail(choice, ApiError(500, notice.reason))
 
-    def _rebuild(self, attempt: Attempt, reason: str, now: float, is_failure: bool = True) -> None:
-        choice = attempt.choice
-        life = self._lives[choice]
-        self._abandon(life)
-        life.num_failures += is_failure
-        if life.num_failures >= MAX_FAILURES:
-            message = f"gave up after {MAX_FAILURES} failures in a row; in the last, {reason}"
-            self._fail(choice, ApiError(500, message))
+    def _rebuild(self, life: Life, reason: str, now: float) -> None:
+        choice = life.choice
+        self._attempts.abandon(life)
+        if life.verdict:
+            self._fail(choice, ApiError(500, f"{life.verdict}; in the last, {reason}"))
         else:
             choice.num_rebuilds += 1
             choice.timeline.enter("queue", now)
@@ -234,11 +254,12 @@ class Dispatcher:
     def _end(self, choice: Choice) -> None:
         if life := self._lives.pop(choice, None):
             self.backlog.discard(choice)
+            self._meter.on_ended(choice)
             self._unplaced.pop(choice, None)
-            self._abandon(life)
+            self._attempts.abandon(life)
             self._start_followers(life)
 
-    def _start_followers(self, life: _Life) -> None:
+    def _start_followers(self, life: Life) -> None:
         followers, life.followers = life.followers, []
         self._start_soon(followers)
 
@@ -247,15 +268,6 @@ class Dispatcher:
         self._pending.extend(choices)
         if was_idle and self._pending:
             self._actions.append(PlaceSoon())
-
-    def _abandon(self, life: _Life) -> None:
-        attempt, life.attempt = life.attempt, None
-        if attempt is None:
-            return
-        del self._attempts[attempt.id]
-        attempt.unbook()
-        for worker in attempt.workers:
-            self._send(worker, pb.Command(cancel=pb.Cancel(seq_id=attempt.id)))
 
     def _send(self, worker: WorkerView, command: pb.Command) -> None:
         if self.workers.get(worker.info.id) is worker:

@@ -8,25 +8,18 @@ from time import monotonic
 from typing import Any
 
 from twinpool.proto import worker_pb2 as pb
-from twinpool.proto.settings import RouterSettings, WorkerInfo
+from twinpool.proto.pulse import ROUTER_PULSE_S, RouterPulse
+from twinpool.proto.settings import Directory, RouterSettings
+from twinpool.router.actions import Action, Deliver, Fail, Moved, Placed, PlaceSoon, Rebuilt, Send
 from twinpool.router.choice import Choice
-from twinpool.router.dispatcher import (
-    Action,
-    Deliver,
-    Dispatcher,
-    Fail,
-    Placed,
-    PlaceSoon,
-    Rebuilt,
-    Send,
-)
+from twinpool.router.dispatcher import Dispatcher
 from twinpool.router.errors import ApiError
 from twinpool.router.link import WorkerLink
 from twinpool.router.metrics import Metrics
-from twinpool.router.status import cluster_status
+from twinpool.router.status import link_status, worker_status
+from twinpool.router.tally import Tally
 
 Listener = Callable[[Deliver | Fail], None]
-_TICK_S = 1.0
 log = logging.getLogger(__name__)
 
 
@@ -35,25 +28,29 @@ class Fleet:
         self._metrics = metrics
         self._router_id = secrets.token_hex(8)
         # A random start keeps the attempt ids of different routers apart.
-        self._dispatcher = Dispatcher(settings, secrets.randbits(63))
-        self._max_model_len = self.max_sequence_len = settings.max_model_len
-        self._workers: dict[str, WorkerInfo] = {}
+        self._dispatcher = Dispatcher(settings, secrets.randbits(63), monotonic())
+        self._max_model_len = self._smallest_cache = settings.max_model_len
         self._links: dict[str, WorkerLink] = {}
         self._listeners: dict[Choice, Listener] = {}
         self._is_flushing = False
         self.is_warm = asyncio.Event()  # set once, when the first workers are all attached
 
-    def set_workers(self, workers: Sequence[WorkerInfo]) -> None:
-        """Take the controller's list: dial the workers that are new, and let go of the gone."""
-        self._workers = {info.id: info for info in workers}
-        for worker_id in self._links.keys() - self._workers.keys():
+    @property
+    def max_sequence_len(self) -> int:
+        return min(self._max_model_len, self._smallest_cache)
+
+    def retune(self, settings: RouterSettings) -> None:
+        self._max_model_len = settings.max_model_len
+        self._dispatcher.retune(settings)
+
+    def set_directory(self, directory: Directory) -> None:
+        """Dial the workers that are new, and let go of the gone."""
+        self._dispatcher.set_directory(directory, monotonic())
+        self._on_workers_changed()
+        for worker_id in self._links.keys() - {info.id for info in directory.workers}:
             self._links.pop(worker_id).close()
-            self.on_link_down(worker_id)
-            self._metrics.forget_worker(worker_id)
-        for info in workers:
-            if view := self._dispatcher.workers.get(info.id):
-                view.info = info
-            elif info.address and info.id not in self._links:
+        for info in directory.workers:
+            if info.address and info.id not in self._links:
                 self._links[info.id] = WorkerLink(self._router_id, info.id, info.address, self)
 
     def check_room(self, num_unparsed: int) -> None:
@@ -75,47 +72,51 @@ class Fleet:
         for choice in list(self._listeners):
             self._perform(Fail(choice, error))
 
-    async def run(self) -> None:
+    async def run(self, on_pulse: Callable[[RouterPulse], None]) -> None:
         try:
             while True:
-                await asyncio.sleep(_TICK_S)
                 self._dispatcher.tick(monotonic())
                 self._flush()
+                on_pulse(self._dispatcher.pulse(monotonic()))
+                await asyncio.sleep(ROUTER_PULSE_S)
         finally:
             for link in self._links.values():
                 link.close()
 
-    def status(self) -> dict[str, Any]:
-        workers = cluster_status(self._workers.values(), self._dispatcher.workers)
-        return {"queued": self._dispatcher.backlog.size, **workers}
+    def tally(self) -> Tally:
+        dispatcher = self._dispatcher
+        return Tally(
+            self._metrics.counters(),
+            num_choices=dispatcher.num_choices,
+            queued=dispatcher.backlog.size,
+            links=link_status(dispatcher.workers),
+        )
 
-    def render_metrics(self) -> bytes:
+    def worker_status(self) -> list[dict[str, Any]]:
+        return worker_status(self._dispatcher.directory.workers, self._dispatcher.workers)
+
+    def render_metrics(self, tally: Tally) -> bytes:
         loads = [view.load for view in self._dispatcher.workers.values()]
-        return self._metrics.render(self._workers.values(), loads, self._dispatcher.num_choices)
+        return self._metrics.render(self._dispatcher.directory.workers, loads, tally)
 
     def on_report(self, worker_id: str, report: pb.Report) -> None:
-        now, info = monotonic(), self._workers[worker_id]
         is_snapshot = worker_id not in self._dispatcher.workers
+        self._dispatcher.on_report(worker_id, report, monotonic())
+        self._metrics.on_report(self._dispatcher.workers[worker_id].info, report)
         if is_snapshot:
-            self._dispatcher.attach(info, report, now)
-        else:
-            self._dispatcher.on_report(worker_id, report, now)
-        self._metrics.on_report(info, report)
-        if is_snapshot:
-            self._on_attached()
+            self._on_workers_changed()
         self._flush()
 
     def on_link_down(self, worker_id: str) -> None:
-        if worker_id in self._dispatcher.workers:
-            self._dispatcher.detach(worker_id, monotonic())
-            self._flush()
+        self._dispatcher.detach(worker_id, monotonic())
+        self._flush()
 
-    def _on_attached(self) -> None:
-        views = self._dispatcher.workers
-        caches = [view.load.blocks_total * view.load.block_size for view in views.values()]
-        self.max_sequence_len = min(self._max_model_len, *caches)
-        if views.keys() == self._workers.keys():
+    def _on_workers_changed(self) -> None:
+        caches = (view.num_kv_tokens for view in self._dispatcher.workers.values())
+        self._smallest_cache = min(caches, default=self._smallest_cache)
+        if self._dispatcher.is_warm:
             self.is_warm.set()
+        self._flush()
 
     def _place_some(self) -> None:
         self._dispatcher.place_some(monotonic())
@@ -145,6 +146,8 @@ class Fleet:
                 asyncio.get_running_loop().call_soon(self._place_some)
             case Placed(route):
                 self._metrics.on_placed(route)
+            case Moved():
+                self._metrics.on_moved()
             case Rebuilt(_, reason):
                 log.warning("rebuilding a sequence: %s", reason)
                 self._metrics.on_rebuilt()

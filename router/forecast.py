@@ -1,10 +1,10 @@
 """What would follow from giving one more prompt, or one more stream, to a worker."""
 
 from dataclasses import dataclass
-from itertools import islice
+from typing import NamedTuple
 
 from twinpool.proto.cost import WIDEST_MARGIN, Work
-from twinpool.proto.pacing import Job, most_streams, pace, triage
+from twinpool.proto.pacing import Job, Pace, most_streams, pace, triage
 from twinpool.proto.settings import Slo
 from twinpool.router.choice import Choice
 from twinpool.router.worker_view import PromptBooking, WorkerView
@@ -21,6 +21,7 @@ class PrefillForecast:
     is_late: bool
     num_misses: int  # of TTFT targets: its own or others'
     puts_streams_at_risk: bool  # its chunks are large enough that a slow step would be a late one
+    fits_in_a_step: bool
     delay_s: float  # its own wait, plus all that it adds to others'
 
 
@@ -28,14 +29,26 @@ class PrefillForecast:
 class DecodeForecast:
     worker: WorkerView
     num_context_tokens: int
-    num_cached_tokens: int
     step_s: float
-    must_wait: bool  # for a slot or for memory
+    fullness: float  # with this stream: the share of its slots or its memory, whichever is more
+    busyness: float  # and the share of the streams that keep the ITL target
     delay_s: float
 
+    @property
+    def must_wait(self) -> bool:
+        return max(self.fullness, self.busyness) > 1
 
-def forecast_prefill(worker: WorkerView, choice: Choice, slo: Slo, now: float) -> PrefillForecast:
-    """The worker's own scheduling rule, run on the prompts that it has, with and without this."""
+
+class _Queueing(NamedTuple):
+    done_in_s: float
+    is_late: bool
+    num_misses: int
+    others_s: float  # added to other prompts' waits
+
+
+def forecast_prefill(
+    worker: WorkerView, choice: Choice, num_cached_tokens: int, slo: Slo, now: float
+) -> PrefillForecast:
     costs, streams, booked = worker.costs, worker.streaming, worker.booked
     # While the prompt is read, the streams go from those that there are to all that are booked.
     decodes = Work.of_streams(
@@ -43,39 +56,44 @@ def forecast_prefill(worker: WorkerView, choice: Choice, slo: Slo, now: float) -
     )
     its_pace = pace(costs, slo, decodes, 0 if booked.num_streams else None)
     deadline = now - choice.waited_s(now) + slo.ttft_s(choice.num_tokens)
-    cached = min(worker.num_cached_tokens(choice.prompt), choice.num_tokens - 1)
+    cached = min(num_cached_tokens, choice.num_tokens - 1)
     booking = PromptBooking(choice.priority, deadline, choice.num_tokens, cached)
-
-    bookings = [*islice(reversed(worker.prompts.values()), _HORIZON), booking]
-    jobs = [
-        Job(
-            each.priority,
-            (each.deadline - now) / _CAUTION,
-            its_pace.elapsed_s(each.prefill_s(costs)),
-        )
-        for each in bookings
-    ]
-    before, after = triage(jobs[:-1]), triage(jobs)
-    own = next(turn for turn in after if turn.job == len(jobs) - 1)
-    step_in_flight_s = its_pace.base_s / 2 if streams.num_streams else 0
-    ttft_s, is_late = step_in_flight_s + own.done_in_s, own.is_late
-    if num_unseen := len(worker.prompts) + 1 - len(jobs):
-        # Those beyond the horizon are taken to be like those within it, but due sooner.
-        unseen_s, (*_, oldest, newest) = num_unseen * after[-1].done_in_s / len(jobs), jobs
-        ahead_s = min(unseen_s, oldest.due_in_s) if 0 < oldest.due_in_s <= newest.due_in_s else 0
-        is_late = is_late or ttft_s + ahead_s > newest.due_in_s
-        ttft_s += unseen_s if is_late else ahead_s
-    others_s = sum(t.done_in_s for t in after) - own.done_in_s - sum(t.done_in_s for t in before)
+    ttft_s, is_late, num_misses, others_s = _queue(worker, booking, its_pace, now)
 
     # Each stream loses the time that the prompt takes, and an idle decode worker answers for the
     # stream to come. One step's worth in all is free: the targets leave room for it.
     num_harmed = max(streams.num_streams, 1 if worker.info.pool == "decode" else 0)
     own_s = booking.prefill_s(costs)
     harm_s = max(0, num_harmed * own_s - its_pace.room_s)
-    num_misses = max(is_late, sum(t.is_late for t in after) - sum(t.is_late for t in before))
-    delay_s = ttft_s + others_s + harm_s
     is_risky = bool(streams.num_streams) and WIDEST_MARGIN * own_s > slo.itl_s - its_pace.base_s
-    return PrefillForecast(worker, booking, ttft_s, is_late, num_misses, is_risky, delay_s)
+    fits = own_s <= its_pace.room_s
+    delay_s = ttft_s + others_s + harm_s
+    return PrefillForecast(worker, booking, ttft_s, is_late, num_misses, is_risky, fits, delay_s)
+
+
+def _queue(worker: WorkerView, booking: PromptBooking, its_pace: Pace, now: float) -> _Queueing:
+    """The worker's own ordering rule, run on the prompts that it has, with and without this."""
+    jobs = [
+        Job(
+            each.priority,
+            (each.deadline - now) / _CAUTION,
+            its_pace.elapsed_s(each.prefill_s(worker.costs)),
+        )
+        for each in (*worker.newest_prompts(_HORIZON), booking)
+    ]
+    before, after = triage(jobs[:-1]), triage(jobs)
+    own = next(turn for turn in after if turn.job == len(jobs) - 1)
+    step_in_flight_s = its_pace.base_s / 2 if worker.streaming.num_streams else 0
+    ttft_s, is_late = step_in_flight_s + own.done_in_s, own.is_late
+    if num_unseen := worker.num_prompts + 1 - len(jobs):
+        # Those beyond the horizon are taken to be like those within it, but due sooner.
+        unseen_s, (*_, oldest, newest) = num_unseen * after[-1].done_in_s / len(jobs), jobs
+        ahead_s = min(unseen_s, oldest.due_in_s) if 0 < oldest.due_in_s <= newest.due_in_s else 0
+        is_late = is_late or ttft_s + ahead_s > newest.due_in_s
+        ttft_s += unseen_s if is_late else ahead_s
+    others_s = sum(t.done_in_s for t in after) - own.done_in_s - sum(t.done_in_s for t in before)
+    num_misses = max(is_late, sum(t.is_late for t in after) - sum(t.is_late for t in before))
+    return _Queueing(ttft_s, is_late, num_misses, others_s)
 
 
 def forecast_decode(
@@ -86,10 +104,7 @@ def forecast_decode(
     num_streams, num_tokens = booked.num_streams + 1, booked.num_tokens + context
     step_s = costs.of(Work.of_streams(num_streams, num_tokens))
     added_s = step_s - costs.of(Work.of_streams(booked.num_streams, booked.num_tokens))
-    must_wait = (
-        num_streams > min(load.slots_total, most_streams(costs, slo, num_tokens / num_streams))
-        or num_tokens > load.blocks_total * load.block_size
-    )
+    fullness = max(num_streams / load.slots_total, num_tokens / worker.num_kv_tokens)
+    busyness = num_streams / most_streams(costs, slo, num_tokens / num_streams)
     delay_s = num_output_tokens * (step_s + booked.num_streams * added_s)
-    cached = worker.num_cached_tokens(choice.prompt)
-    return DecodeForecast(worker, context, cached, step_s, must_wait, delay_s)
+    return DecodeForecast(worker, context, step_s, fullness, busyness, delay_s)

@@ -9,8 +9,8 @@ from types import TracebackType
 from typing import Self
 
 from twinpool.proto import worker_pb2 as pb
+from twinpool.router.actions import Deliver, Fail
 from twinpool.router.choice import Choice
-from twinpool.router.dispatcher import Deliver, Fail
 from twinpool.router.errors import ApiError
 from twinpool.router.fleet import Fleet
 from twinpool.router.metrics import Metrics

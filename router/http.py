@@ -1,7 +1,6 @@
 """HTTP mechanics that every API shares: bodies, errors, streams, and clients that leave."""
 
 import asyncio
-import hmac
 import logging
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
@@ -9,15 +8,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from pydantic_core import to_json
-from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import Receive, Scope, Send
 
 from twinpool.router.errors import ApiError
 
 MAX_BODY_BYTES = 8 << 20
-_OPEN_PATHS = ("/live", "/health", "/metrics")
 log = logging.getLogger(__name__)
 
 
@@ -117,23 +114,3 @@ def _start(first: Part) -> dict[str, Any]:
 
 def _body(data: bytes, is_last: bool) -> dict[str, Any]:
     return {"type": "http.response.body", "body": data, "more_body": not is_last}
-
-
-class RequireApiKey:
-    """Middleware: every route but the probes and the metrics needs the bearer token."""
-
-    def __init__(self, app: ASGIApp, api_key: str) -> None:
-        self._app = app
-        self._api_key = api_key.encode()
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http" or scope["path"] in _OPEN_PATHS or self._has_key(scope):
-            await self._app(scope, receive, send)
-        else:
-            error = ApiError(401, "the API key is missing or wrong", code="invalid_api_key")
-            await error_response(error)(scope, receive, send)
-
-    def _has_key(self, scope: Scope) -> bool:
-        scheme, _, key = Headers(scope=scope).get("authorization", "").partition(" ")
-        is_right = hmac.compare_digest(key.encode("latin-1"), self._api_key)
-        return scheme.lower() == "bearer" and is_right

@@ -1,20 +1,24 @@
 """The whole cluster's Prometheus metrics. Those that vLLM has too keep its names and labels."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Mapping
 
 from prometheus_client import (
     CollectorRegistry,
     Counter,
     Gauge,
     Histogram,
+    Metric,
     disable_created_metrics,
     generate_latest,
 )
+from prometheus_client.registry import Collector
+from prometheus_client.samples import Sample
 
 from twinpool.proto import worker_pb2 as pb
 from twinpool.proto.settings import POOLS, WORKER_STATES, RouterSettings, WorkerInfo
 from twinpool.router.choice import Choice, Route
 from twinpool.router.records import Record
+from twinpool.router.tally import Series, Tally
 
 _STEPS = (1, 1.5, 2, 3, 5, 7.5)
 _SECONDS = [round(step * 10.0**power, 6) for power in range(-3, 3) for step in _STEPS]
@@ -28,8 +32,7 @@ class Metrics:
         disable_created_metrics()
         self._registry = CollectorRegistry()
         self._model = settings.served_model_name
-        self._slo = settings.slo
-        self._last_totals: dict[str, pb.Totals] = {}
+        self.slo = settings.slo
         self._define_vllm_metrics()
         self._define_own_metrics()
 
@@ -100,6 +103,9 @@ class Metrics:
     def on_refused(self) -> None:
         self._refused.inc()
 
+    def on_moved(self) -> None:
+        self._moved.inc()
+
     def on_rebuilt(self) -> None:
         self._rebuilt.inc()
 
@@ -123,33 +129,32 @@ class Metrics:
         self._decode.observe(e2e_s - ttft_s)
         if num_gaps := len(choice.output_ids) - 1:
             self._tpot.observe((e2e_s - ttft_s) / num_gaps)
-        self._good.inc(record.is_within(self._slo))
+        self._good.inc(record.is_within(self.slo))
 
     def on_report(self, worker: WorkerInfo, report: pb.Report) -> None:
         for delivery in report.deliveries:
             self._transfer.observe(delivery.in_flight_s)
-            self._moved.inc()
-        old, new = self._last_totals.get(worker.id, pb.Totals()), report.totals
-        if new == old:
-            return
-        self._last_totals[worker.id] = new
-        computed = new.prompt_tokens_computed - old.prompt_tokens_computed
-        self._computed.labels(worker.pool).inc(computed)
-        self._queries.inc(new.prefix_cache_queries - old.prefix_cache_queries)
-        self._hits.inc(new.prefix_cache_hits - old.prefix_cache_hits)
-        self._preemptions.inc(new.preemptions - old.preemptions)
-        self._kv_bytes.labels("grpc").inc(new.kv_bytes_received - old.kv_bytes_received)
+        if report.HasField("counts"):
+            counts = report.counts
+            self._computed.labels(worker.pool).inc(counts.prompt_tokens_computed)
+            self._queries.inc(counts.prefix_cache_queries)
+            self._hits.inc(counts.prefix_cache_hits)
+            self._preemptions.inc(counts.preemptions)
+            self._kv_bytes.labels("grpc").inc(counts.kv_bytes_received)
 
-    def forget_worker(self, worker_id: str) -> None:
-        self._last_totals.pop(worker_id, None)
+    def counters(self) -> dict[Series, float]:
+        """Histograms' samples too."""
+        families = (each for each in self._registry.collect() if each.type != "gauge")
+        return {_series(sample): sample.value for each in families for sample in each.samples}
 
     def render(
-        self, workers: Collection[WorkerInfo], loads: Collection[pb.Load], num_choices: int
+        self, workers: Collection[WorkerInfo], loads: Collection[pb.Load], tally: Tally
     ) -> bytes:
+        """The counters are those of `tally`, which covers every router."""
         # A sequence in mid-transfer is on two workers, so waiting is counted from our side.
         running = sum(load.running for load in loads)
         self._running.set(running)
-        self._waiting.set(max(0, num_choices - running))
+        self._waiting.set(max(0, tally.num_choices - running))
         num_blocks = sum(load.blocks_total for load in loads)
         self._usage.set(sum(load.blocks_held for load in loads) / max(1, num_blocks))
         block_size = max((load.block_size for load in loads), default=0)
@@ -159,10 +164,29 @@ class Metrics:
             for state in WORKER_STATES:
                 count = sum((each.pool, each.state) == (pool, state) for each in workers)
                 self._workers.labels(pool, state).set(count)
-        return generate_latest(self._registry)
+        return generate_latest(_WithCounters(self._registry, tally.counters))
 
     def _counter(self, name: str, doc: str, *labels: str) -> Counter:
         return Counter(name, doc, labels, registry=self._registry)
 
     def _gauge(self, name: str, doc: str, *labels: str) -> Gauge:
         return Gauge(name, doc, labels, registry=self._registry)
+
+
+class _WithCounters(Collector):
+    def __init__(self, registry: CollectorRegistry, counters: Mapping[Series, float]) -> None:
+        self._registry = registry
+        self._counters = counters
+
+    def collect(self) -> Iterator[Metric]:
+        for family in self._registry.collect():
+            if family.type != "gauge":
+                family.samples = [
+                    sample._replace(value=self._counters.get(_series(sample), 0))
+                    for sample in family.samples
+                ]
+            yield family
+
+
+def _series(sample: Sample) -> Series:
+    return sample.name, tuple(sample.labels.values())

@@ -7,6 +7,7 @@ answers in the decode pool; then puts no stream at risk; then costs everyone the
 
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
+from functools import partial
 from heapq import nsmallest
 from typing import NamedTuple
 
@@ -22,6 +23,7 @@ from twinpool.router.worker_view import WorkerView
 
 _SHORTLIST = 4  # the best prefill workers, each of which is tried with every decode worker
 _FIRST_GUESS_OUTPUT_TOKENS = 128
+_ROOMY = 0.8
 
 
 class _Score(NamedTuple):
@@ -42,6 +44,11 @@ class Option:
     def last_worker(self) -> WorkerView:
         return (self.decode or self.prefill).worker
 
+    @property
+    def is_short_and_local(self) -> bool:
+        """It is read where it is decoded because that suits it, not to help the prefill pool."""
+        return self.prefill.worker.info.pool == "decode" and self.prefill.fits_in_a_step
+
     def __str__(self) -> str:
         first, last = self.prefill.worker.info.id, self.last_worker.info.id
         return f"{first} alone" if first == last else f"{first} to {last}"
@@ -55,7 +62,7 @@ class Placement:
 
 class Placer:
     def __init__(self, slo: Slo, kv_bytes_per_token: int) -> None:
-        self._slo = slo
+        self.slo = slo
         self._kv_bytes_per_token = kv_bytes_per_token
         self._usual_output_tokens = float(_FIRST_GUESS_OUTPUT_TOKENS)
 
@@ -63,6 +70,33 @@ class Placer:
         """`max_tokens` is often far above an answer's length, so recent ones are the guide."""
         if num_tokens > 1:
             self._usual_output_tokens += (num_tokens - self._usual_output_tokens) / 16
+
+    @property
+    def usual_length(self) -> int:
+        return round(self._usual_output_tokens)
+
+    def destination(
+        self, choice: Choice, source: WorkerView, workers: Collection[WorkerView]
+    ) -> DecodeForecast | None:
+        """Where a stream should move to from a draining worker or a prefill worker, if anywhere.
+
+        From the first it goes wherever there is memory. From the second it goes only to a decode
+        worker with room to spare, or it would just push the next arrival out in its place.
+        """
+        length = min(choice.num_tokens_left, self.usual_length)
+        is_leaving = source.info.state == "draining"
+        options = [
+            forecast_decode(worker, choice, self.slo, length)
+            for worker in workers
+            if worker.info.state == "ready"
+            and (is_leaving or worker.info.pool == "decode")
+            and worker.num_kv_tokens >= choice.num_tokens + choice.num_tokens_left
+        ]
+        if is_leaving:
+            options = [each for each in options if each.fullness <= 1]
+        else:
+            options = [each for each in options if max(each.fullness, each.busyness) <= _ROOMY]
+        return min(options, key=_destination_rank, default=None)
 
     def place(
         self, choice: Choice, workers: Collection[WorkerView], mode: Disaggregation, now: float
@@ -82,30 +116,34 @@ class Placer:
         if len({worker.info.pool for worker in workers}) < 2:
             mode = "auto"  # when a pool is empty, the other does its work
         barred = {"always": "decode", "never": "prefill", "auto": None}[mode]
+        cached = {worker: worker.num_cached_tokens(choice.prompt) for worker in workers}
+        option = partial(self._option, cached)
         prefills = [
-            forecast_prefill(worker, choice, self._slo, now)
+            forecast_prefill(worker, choice, cached[worker], self.slo, now)
             for worker in workers
             if worker.info.pool != barred
         ]
         if choice.num_tokens_left == 1:
-            yield from (self._option(prefill, None) for prefill in prefills)
+            yield from (option(prefill, None) for prefill in prefills)
             return
 
-        length = min(choice.num_tokens_left, round(self._usual_output_tokens))
-        decodes = {worker: forecast_decode(worker, choice, self._slo, length) for worker in workers}
+        length = min(choice.num_tokens_left, self.usual_length)
+        decodes = {worker: forecast_decode(worker, choice, self.slo, length) for worker in workers}
         if mode != "always":
-            yield from (self._option(prefill, decodes[prefill.worker]) for prefill in prefills)
+            yield from (option(prefill, decodes[prefill.worker]) for prefill in prefills)
         senders = [each for each in prefills if each.worker.info.pool == "prefill"]
         receivers = [each for each in decodes.values() if each.worker.info.pool == "decode"]
         for prefill in nsmallest(_SHORTLIST, senders, key=_prefill_rank):
-            yield from (self._option(prefill, decode) for decode in receivers)
+            yield from (option(prefill, decode) for decode in receivers)
 
-    def _option(self, prefill: PrefillForecast, decode: DecodeForecast | None) -> Option:
+    def _option(
+        self, cached: dict[WorkerView, int], prefill: PrefillForecast, decode: DecodeForecast | None
+    ) -> Option:
         num_misses, delay_s = prefill.num_misses, prefill.delay_s
-        num_booked, is_misplaced = len(prefill.worker.prompts), False
+        num_booked, is_misplaced = prefill.worker.num_prompts, False
         if decode:
-            transfer_s, lag_s = self._transfer(prefill, decode)
-            if not prefill.is_late and (decode.must_wait or lag_s > self._slo.itl_s):
+            transfer_s, lag_s = self._transfer(prefill, decode, cached[decode.worker])
+            if not prefill.is_late and (decode.must_wait or lag_s > self.slo.itl_s):
                 num_misses += 1
             delay_s += decode.delay_s + transfer_s
             num_booked += decode.worker.booked.num_streams
@@ -113,12 +151,14 @@ class Placer:
         score = _Score(num_misses, is_misplaced, prefill.puts_streams_at_risk, delay_s, num_booked)
         return Option(prefill, decode, score)
 
-    def _transfer(self, prefill: PrefillForecast, decode: DecodeForecast) -> tuple[float, float]:
+    def _transfer(
+        self, prefill: PrefillForecast, decode: DecodeForecast, num_cached_tokens: int
+    ) -> tuple[float, float]:
         """What a hand-off takes, and how much of that is left when the first token is out."""
         sender, booking = prefill.worker, prefill.booking
         if decode.worker is sender:
             return 0, 0
-        num_bytes = (booking.num_tokens - decode.num_cached_tokens) * self._kv_bytes_per_token
+        num_bytes = (booking.num_tokens - num_cached_tokens) * self._kv_bytes_per_token
         transfer_s = sender.links[decode.worker.info.id].of(num_bytes)
         # The receiver ends a step before it takes in the last frame, and another before it resumes.
         waits_s = 2 * decode.step_s
@@ -126,7 +166,11 @@ class Placer:
 
 
 def _prefill_rank(forecast: PrefillForecast) -> tuple[int, float, int]:
-    return forecast.num_misses, forecast.delay_s, len(forecast.worker.prompts)
+    return forecast.num_misses, forecast.delay_s, forecast.worker.num_prompts
+
+
+def _destination_rank(forecast: DecodeForecast) -> tuple[bool, bool, float]:
+    return forecast.must_wait, forecast.worker.info.pool == "prefill", forecast.delay_s
 
 
 def _reason(best: Option, rest: list[Option], mode: Disaggregation) -> str:

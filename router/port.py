@@ -1,4 +1,4 @@
-"""Opening the port that clients connect to."""
+"""The one port that clients connect to, which any number of routers listen on."""
 
 import errno
 import socket
@@ -8,14 +8,32 @@ from twinpool.proto.errors import StartupError
 BACKLOG = 4096
 
 
-def open_port(host: str, port: int) -> socket.socket:
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+def reserve_port(host: str, port: int) -> socket.socket:
+    """A socket that takes no connection, and keeps the port for our routers while it is open."""
+    with _bind(host, port, is_shared=False) as probe:
+        port = probe.getsockname()[1]
+    holder = _bind(host, port, is_shared=True)
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 0)  # or another's probe would pass
+    return holder
+
+
+def join_port(host: str, port: int) -> socket.socket:
+    """Bound, and not yet listening. The kernel deals connections out among those that are."""
+    return _bind(host, port, is_shared=True)
+
+
+def _bind(host: str, port: int, is_shared: bool) -> socket.socket:
+    bound = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
+    bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, is_shared)
     try:
-        return socket.create_server((host, port), family=family, backlog=BACKLOG)
-    except OSError as error:
-        if error.errno == errno.EADDRINUSE:
+        bound.bind((host, port))
+    except (OSError, UnicodeError, TypeError) as error:
+        bound.close()
+        if getattr(error, "errno", None) == errno.EADDRINUSE:
             raise StartupError(
                 f"port {port} on {host} is in use; choose another with --port"
             ) from None
-        cause = str(error.strerror or error).partition(" (while")[0]
+        cause = getattr(error, "strerror", None) or error
         raise StartupError(f"cannot listen on {host} port {port}: {cause}") from None
+    return bound

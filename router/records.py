@@ -9,7 +9,7 @@ from typing import Any, Protocol
 from twinpool.proto.settings import RouterSettings, Slo
 from twinpool.router.choice import Choice
 
-_NUM_RECENT = 32
+NUM_RECENT = 32
 log = logging.getLogger("twinpool.requests")
 
 
@@ -71,15 +71,14 @@ class Exporter(Protocol):
 
 class Records:
     def __init__(self, settings: RouterSettings, exporter: Exporter | None) -> None:
-        self._slo = settings.slo
-        self._is_logged = settings.log_requests
+        self.settings = settings
         self._exporter = exporter
-        self.recent: deque[dict[str, Any]] = deque(maxlen=_NUM_RECENT)
+        self.recent: deque[tuple[float, dict[str, Any]]] = deque(maxlen=NUM_RECENT)
 
     def add(self, record: Record) -> None:
-        fields = record.fields(self._slo)
-        self.recent.append(fields)
-        if self._is_logged:
+        fields = record.fields(self.settings.slo)
+        self.recent.append((record.end_s, fields))
+        if self.settings.log_requests:
             log.info("%s", json.dumps(fields))
         if self._exporter:
             self._exporter.export(record, fields)

@@ -4,26 +4,31 @@ import asyncio
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from threading import Event
 from typing import Any, TypeVar
 
 from twinpool.proto.settings import RouterSettings
 from twinpool.router.choice import Choice
+from twinpool.router.control_plane import Ask, GetOverview, Overview, Question, Refusal
 from twinpool.router.errors import ApiError
 from twinpool.router.fleet import Fleet
 from twinpool.router.generation import Generation, Services, TextSettings
 from twinpool.router.metrics import Metrics
 from twinpool.router.records import Exporter, Origin, Records
+from twinpool.router.tally import Tally
 from twinpool.router.text.tokenizer import Tokenizer
 
 _T = TypeVar("_T")
 _BULK_BYTES = 64 << 10
+_ANSWER_S = 8
 
 
 class Router:
     def __init__(
-        self, settings: RouterSettings, tokenizer: Tokenizer, exporter: Exporter | None
+        self, settings: RouterSettings, tokenizer: Tokenizer, exporter: Exporter | None, ask: Ask
     ) -> None:
+        self._ask = ask
         self.settings = settings
         self.tokenizer = tokenizer
         self._metrics = Metrics(settings)
@@ -36,6 +41,11 @@ class Router:
         self._num_requests = 0
         self._num_preparing = 0
         self._is_idle = asyncio.Event()
+
+    def retune(self, settings: RouterSettings) -> None:
+        self.settings = self.records.settings = settings
+        self._metrics.slo = settings.slo
+        self.fleet.retune(settings)
 
     def check_accepting(self) -> None:
         if self._is_draining:
@@ -84,14 +94,37 @@ class Router:
     ) -> Generation:
         return Generation(self._services, origin, prompts, text)
 
-    def status(self) -> dict[str, Any]:
+    def tally(self) -> Tally:
+        recent = list(self.records.recent)
+        return replace(self.fleet.tally(), num_requests=self._num_requests, recent=recent)
+
+    async def status(self, question: Question) -> dict[str, Any]:
+        """The whole cluster's, once the controller has done what is asked."""
+        overview = await self._overview(question)
+        tally = overview.tally
         return {
             "model": self.settings.served_model_name,
             "max_sequence_len": self.fleet.max_sequence_len,
-            "requests_in_flight": self._num_requests,
-            **self.fleet.status(),
-            "recent_requests": list(self.records.recent),
+            "requests_in_flight": tally.num_requests,
+            "queued": tally.queued,
+            "workers": self.fleet.worker_status(),
+            "links": tally.links,
+            **overview.status,
+            "recent_requests": [fields for _, fields in tally.recent],
         }
+
+    async def render_metrics(self) -> bytes:
+        return self.fleet.render_metrics((await self._overview(GetOverview())).tally)
+
+    async def _overview(self, question: Question) -> Overview:
+        try:
+            async with asyncio.timeout(_ANSWER_S):
+                answer = await self._ask(question)
+        except TimeoutError:
+            raise ApiError(503, f"the controller did not answer in {_ANSWER_S} s") from None
+        if isinstance(answer, Refusal):
+            raise ApiError(answer.status, answer.message)
+        return answer
 
     async def drain(self, grace_s: float) -> None:
         """Take no more requests, wait for those in flight, and end the rest with an error."""

@@ -1,25 +1,29 @@
 """A router behind a port, on the current event loop. It needs no Ray."""
 
 import asyncio
+from collections.abc import Callable
 
 import uvicorn
 
 from twinpool.proto.errors import StartupError
+from twinpool.proto.pulse import RouterPulse
 from twinpool.proto.settings import RouterSettings
 from twinpool.router.app import create_app
-from twinpool.router.port import BACKLOG, open_port
+from twinpool.router.control_plane import Ask
+from twinpool.router.port import BACKLOG, join_port
 from twinpool.router.records import Exporter
 from twinpool.router.router import Router
 from twinpool.router.text.tokenizer import Tokenizer
 
 _KEEP_ALIVE_S = 75  # longer than clients and proxies keep theirs, so it is they who hang up
 _LAST_WRITE_S = 2
+_RETIREMENT_S = 3600
 
 
 class RouterServer:
-    def __init__(self, settings: RouterSettings) -> None:
-        self.router = Router(settings, Tokenizer(settings.checkpoint), _exporter(settings))
-        self._socket = open_port(settings.host, settings.port)
+    def __init__(self, settings: RouterSettings, ask: Ask) -> None:
+        self.router = Router(settings, Tokenizer(settings.checkpoint), _exporter(settings), ask)
+        self._socket = join_port(settings.host, settings.port)
         self.port: int = self._socket.getsockname()[1]
         config = uvicorn.Config(
             create_app(self.router),
@@ -29,22 +33,42 @@ class RouterServer:
             access_log=False,
             backlog=BACKLOG,
             timeout_keep_alive=_KEEP_ALIVE_S,
-            timeout_graceful_shutdown=_LAST_WRITE_S,
         )
         self._http = uvicorn.Server(config)
+        self._may_serve = asyncio.Event()
 
-    async def run(self) -> None:
-        """Serve until `stop` has drained."""
-        fleet = asyncio.create_task(self.router.fleet.run())
+    def listen(self) -> None:
+        """From here on connections are dealt to this router, and wait until it runs."""
+        self._socket.listen(BACKLOG)
+        self._may_serve.set()
+
+    async def run(self, on_pulse: Callable[[RouterPulse], None]) -> None:
+        """Keep up with the workers, and serve from `listen` until `stop` or `retire` is done."""
         try:
-            await self._http.serve([self._socket])
+            async with asyncio.TaskGroup() as tasks:
+                fleet = tasks.create_task(self.router.fleet.run(on_pulse))
+                await self._may_serve.wait()
+                if not self._http.should_exit:
+                    await self._http.serve([self._socket])
+                fleet.cancel()
         finally:
-            fleet.cancel()
+            self._socket.close()
             await asyncio.to_thread(self.router.records.close)
 
     async def stop(self, grace_s: float) -> None:
+        """With the cluster: new requests get a 503, and those in flight have `grace_s`."""
         await self.router.drain(grace_s)
+        self._http.config.timeout_graceful_shutdown = _LAST_WRITE_S
+        self._exit()
+
+    def retire(self) -> None:
+        """Leave the port to the other routers, and finish what is in flight."""
+        self._http.config.timeout_graceful_shutdown = _RETIREMENT_S
+        self._exit()
+
+    def _exit(self) -> None:
         self._http.should_exit = True
+        self._may_serve.set()
 
 
 def _exporter(settings: RouterSettings) -> Exporter | None:

@@ -9,18 +9,19 @@ from twinpool.proto.settings import WorkerInfo
 from twinpool.router.worker_view import WorkerView
 
 
-def cluster_status(
+def worker_status(
     workers: Iterable[WorkerInfo], views: Mapping[str, WorkerView]
-) -> dict[str, Any]:
-    return {
-        "workers": [_worker(views.get(info.id) or WorkerView(info)) for info in workers],
-        "links": [
-            _link(sender_id, receiver_id, link)
-            for sender_id, view in views.items()
-            for receiver_id, link in view.links.items()
-            if link.num_transfers
-        ],
-    }
+) -> list[dict[str, Any]]:
+    return [_worker(views.get(info.id) or WorkerView(info)) for info in workers]
+
+
+def link_status(views: Mapping[str, WorkerView]) -> list[dict[str, Any]]:
+    return [
+        _link(sender_id, receiver_id, link)
+        for sender_id, view in views.items()
+        for receiver_id, link in view.links.items()
+        if link.num_transfers and receiver_id in views
+    ]
 
 
 def _worker(view: WorkerView) -> dict[str, Any]:
@@ -29,6 +30,7 @@ def _worker(view: WorkerView) -> dict[str, Any]:
         "id": info.id,
         "pool": info.pool,
         "state": info.state,
+        "phase": info.phase,
         "node": info.node,
         "pid": info.pid,
         "running": load.running,

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import dataclass
-from itertools import takewhile
+from itertools import islice, takewhile
 
 from twinpool.proto import worker_pb2 as pb
 from twinpool.proto.block_hash import BlockHash
@@ -50,17 +50,44 @@ class WorkerView:
         self.prompts: dict[int, PromptBooking] = {}  # by attempt, oldest first
         self.booked = StreamCount()  # all that will decode here
         self.streaming = StreamCount()  # those of them that have had their first token
+        # Both counts include what the worker last said of other routers' work.
+        self._others = pb.Others()
+        self._others_prompts: list[PromptBooking] = []
+
+    @property
+    def num_kv_tokens(self) -> int:
+        return self.load.blocks_total * self.load.block_size
+
+    @property
+    def num_prompts(self) -> int:
+        return len(self.prompts) + self._others.num_prompts
+
+    def newest_prompts(self, most: int) -> list[PromptBooking]:
+        """Other routers', and then ours from the newest back."""
+        return [*self._others_prompts, *islice(reversed(self.prompts.values()), most)]
 
     def update(self, report: pb.Report, now: float) -> None:
         self.load = report.load
         if report.HasField("costs"):
             self.costs = StepCosts.from_wire(report.costs)
+        if report.HasField("others"):
+            self._note_others(report.others, now)
         self._cached.difference_update(report.evicted)
         self._cached.update(report.cached)
         for delivery in report.deliveries:
             if delivery.num_bytes:
                 link = self.links[delivery.receiver_id]
                 link.observe(delivery.num_bytes, delivery.in_flight_s, now)
+
+    def _note_others(self, others: pb.Others, now: float) -> None:
+        for count in (self.booked, self.streaming):
+            count.num_streams += others.num_streams - self._others.num_streams
+            count.num_tokens += others.num_stream_tokens - self._others.num_stream_tokens
+        self._others = others
+        self._others_prompts = [
+            PromptBooking(p.priority, now + p.due_in_s, p.num_tokens, p.num_computed_tokens)
+            for p in others.prompts
+        ]
 
     def forget_idle_links(self, now: float) -> None:
         """A link that was once slow is avoided, and so would never be found to have recovered."""

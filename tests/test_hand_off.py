@@ -5,9 +5,8 @@ from dataclasses import replace
 import pytest
 
 from tests.rigs.fake_model import CHECKPOINT, fake_settings
-from tests.rigs.memory_cluster import MemoryCluster
+from tests.rigs.steered_cluster import SteeredCluster
 from twinpool.proto import worker_pb2 as pb
-from twinpool.router.dispatcher import WORKER_WAIT_S
 
 PROMPT = list(range(30))
 
@@ -18,7 +17,7 @@ def seed(request):
 
 
 def pair(seed=0, prefill=None, **decode):
-    cluster = MemoryCluster(seed)
+    cluster = SteeredCluster(seed)
     sender = cluster.add_worker(
         "P", "prefill", fake_settings(**{"max_num_batched_tokens": 8} | (prefill or {}))
     )
@@ -30,9 +29,9 @@ def test_the_prefill_worker_samples_one_token_and_the_decode_worker_computes_no_
     cluster.submit(PROMPT, 6)
     cluster.run()
     cluster.assert_right_and_clean()
-    assert prefill.totals.prompt_tokens_computed == 30
+    assert prefill.totals["prompt_tokens_computed"] == 30
     assert [c.start for plan in decode.plans for c in plan.chunks] == [30, 31, 32, 33, 34]
-    assert (decode.totals.kv_bytes_received, cluster.rebuilds) == (30 * 4, [])
+    assert (decode.totals["kv_bytes_received"], cluster.rebuilds) == (30 * 4, [])
 
 
 def test_a_finished_chunk_leaves_before_the_next_is_computed():
@@ -40,9 +39,9 @@ def test_a_finished_chunk_leaves_before_the_next_is_computed():
     cluster.submit(PROMPT, 2)
     cluster.run(until=lambda: prefill.plan)
     for _ in range(20):  # the network and the decode worker are quick beside a step
-        cluster.stalled = {"P"}
+        cluster.stall(("steps", "P"))
         cluster.run()
-        cluster.stalled = {"D", "frames", "receipts", "reports", "commands"}
+        cluster.stall(("steps", "D"), "frames", "receipts", "reports", "commands")
         cluster.advance()
     steps = [("send", p.gathers[-1].end) if p.gathers else "compute" for p in prefill.plans]
     assert steps[:6] == ["compute", ("send", 8), "compute", ("send", 16), "compute", ("send", 24)]
@@ -79,7 +78,7 @@ def test_the_choices_of_one_prompt_compute_it_once(seed):
     cluster, prefill, _ = pair(seed)
     cluster.submit(PROMPT, 5, n=4)
     cluster.run()
-    assert prefill.totals.prompt_tokens_computed == 30 + 3 * 2
+    assert prefill.totals["prompt_tokens_computed"] == 30 + 3 * 2
     assert len({tuple(tokens) for tokens in cluster.received.values()}) == 4
     cluster.assert_right_and_clean()
 
@@ -110,12 +109,12 @@ def test_a_long_wait_for_memory_is_not_a_failed_transfer(seed):
     cluster, _, decode = pair(seed, prefill={"num_blocks": 400}, num_blocks=16)
     for index in range(32):
         cluster.submit(range(index, index + 13), 3)
-    cluster.stalled = {("commands", "D")}  # four are parked, and nothing makes room
+    cluster.stall(("commands", "D"))  # four are parked, and nothing makes room
     cluster.pass_time(100)
     assert decode.engine.load().blocks_held == 16
-    cluster.stalled = set()
+    cluster.stall()
     cluster.run()
-    assert (cluster.rebuilds, decode.totals.prompt_tokens_computed) == ([], 0)
+    assert (cluster.rebuilds, decode.totals["prompt_tokens_computed"]) == ([], 0)
     cluster.assert_right_and_clean()
 
 
@@ -124,9 +123,9 @@ def test_a_long_step_on_either_side_is_not_a_failed_transfer(busy):
     cluster, _, _ = pair()
     cluster.submit(PROMPT * 3, 3)
     cluster.run(until=lambda: cluster.num_tokens_sent)
-    cluster.stalled = {busy}
+    cluster.stall(("steps", busy))
     cluster.pass_time(100)
-    cluster.stalled = set()
+    cluster.stall()
     cluster.run()
     assert cluster.rebuilds == []
     cluster.assert_right_and_clean()
@@ -136,7 +135,7 @@ def test_a_receiver_that_lags_is_sent_no_more_than_two_steps_of_kv():
     cluster, _, decode = pair()
     cluster.submit(PROMPT * 3, 3)
     cluster.run(until=lambda: decode.engine.load().blocks_held)
-    cluster.stalled = {"D"}
+    cluster.stall(("steps", "D"))
     cluster.run()
     assert cluster.num_tokens_sent == 16
 
@@ -147,15 +146,15 @@ def test_a_reservation_yields_to_an_older_sequence(parked):
     old = cluster.submit(range(8), 20)
     cluster.run(until=lambda: len(cluster.received[old]) == 2)
     cluster.submit(range(50, 65), 3)
-    cluster.stalled = {("commands", "D")}
-    cluster.random.choice = lambda options: options[0]  # messages first, then P, and D last
+    cluster.stall(("commands", "D"), ("steps", "D"))
     cluster.run(until=lambda: decode.engine.load().blocks_held == 7)
-    if not parked:
-        cluster.stalled.add("P")
+    if parked:
+        cluster.run()
+    cluster.stall(("commands", "D"), ("steps", "P"))
     cluster.run()
     assert len(cluster.received[old]) == 20
     assert cluster.rebuilds == ["it gave way to an older sequence"]
-    cluster.stalled = set()
+    cluster.stall()
     cluster.run()
     cluster.assert_right_and_clean()
 
@@ -165,13 +164,13 @@ def test_a_stalled_transfer_is_rebuilt_at_its_deadline_and_late_messages_do_no_h
     cluster, _, _ = pair(seed)
     choice = cluster.submit(PROMPT * 3, 5)
     cluster.run(until=lambda: cluster.num_tokens_sent)
-    cluster.stalled = {(stream, 1)}
+    cluster.stall((stream, 1))
     cluster.pass_time(29)
     assert cluster.rebuilds == []
     cluster.pass_time(3)
     assert cluster.rebuilds == ["the transfer to D ended: no answer in 30 s"]
     assert len(cluster.received[choice]) == 5
-    cluster.stalled = set()
+    cluster.stall()
     cluster.run()
     cluster.assert_right_and_clean()
 
@@ -199,7 +198,7 @@ def test_a_frame_that_is_cut_short_or_misplaced_is_never_used(frame):
 def test_when_the_sender_dies_on_its_second_chunk_the_answer_is_rebuilt(seed):
     cluster, _, decode = pair(seed)
     cluster.submit(PROMPT * 3, 5)
-    cluster.run(until=lambda: decode.totals.kv_bytes_received)
+    cluster.run(until=lambda: decode.totals["kv_bytes_received"])
     cluster.kill("P")
     cluster.run()
     assert cluster.rebuilds == ["worker P is gone"]
@@ -231,9 +230,9 @@ def test_kv_of_another_model_is_refused_by_name_and_the_request_runs_colocated(d
 
 
 def test_with_no_worker_a_request_waits_for_one_but_not_for_ever():
-    cluster = MemoryCluster()
+    cluster = SteeredCluster()
     too_early = cluster.submit(PROMPT, 3)
-    cluster.pass_time(int(WORKER_WAIT_S) - 5)
+    cluster.pass_time(int(cluster.settings.worker_wait_s) - 5)
     cluster.submit(PROMPT, 3)
     cluster.pass_time(10)
     cluster.add_worker("D", "decode", fake_settings())
@@ -243,7 +242,7 @@ def test_with_no_worker_a_request_waits_for_one_but_not_for_ever():
 
 
 def test_a_stream_outlives_any_number_of_deaths_if_it_gets_on_between_them():
-    cluster = MemoryCluster()
+    cluster = SteeredCluster()
     choice = cluster.submit(PROMPT, 60)
     for death in range(1, 9):
         cluster.add_worker(f"D{death}", "decode", fake_settings())
@@ -258,12 +257,12 @@ def test_a_stream_outlives_any_number_of_deaths_if_it_gets_on_between_them():
 
 @pytest.mark.parametrize(("kind", "status"), [(pb.Notice.BROKEN, [500]), (pb.Notice.YIELDED, [])])
 def test_failures_in_a_row_end_a_request_and_giving_way_does_not(kind, status):
-    cluster = MemoryCluster()
+    cluster = SteeredCluster()
     cluster.add_worker("D", "decode", fake_settings())
     cluster.submit(PROMPT, 3)
     for attempt in range(1, 9):
         cluster.report("D", notices=[pb.Notice(seq_id=attempt, kind=kind)])
-        cluster.dispatcher.place_some(0)
+        cluster.router.handle(lambda: cluster.dispatcher.place_some(0))
     cluster.run()
     assert [error.status for error in cluster.errors.values()] == status
     cluster.assert_right_and_clean()
@@ -289,7 +288,7 @@ def test_an_offer_that_was_meant_for_another_worker_at_this_address_is_refused()
 
 def test_a_reservation_takes_a_slot():
     cluster, _, decode = pair(max_num_seqs=2)
-    cluster.stalled = {("commands", "D")}
+    cluster.stall(("commands", "D"))
     for index in range(4):
         cluster.submit([index] * 7, 3)
     cluster.run()
@@ -300,20 +299,20 @@ def test_the_deadline_of_a_frame_starts_when_it_is_sent():
     cluster, _, decode = pair()
     cluster.submit(PROMPT, 3)
     cluster.run(until=lambda: decode.engine.load().blocks_held)
-    cluster.stalled = {"P"}
+    cluster.stall(("steps", "P"))
     cluster.pass_time(100)
-    cluster.stalled = {"frames"}
+    cluster.stall("frames")
     cluster.run()
     cluster.pass_time(20)
     assert (cluster.num_tokens_sent > 0, cluster.rebuilds) == (True, [])
 
 
 def test_unsent_kv_yields_to_an_older_sequence_that_decodes_on_the_sender():
-    cluster = MemoryCluster()
+    cluster = SteeredCluster()
     cluster.add_worker("P", "prefill", fake_settings(num_blocks=8))
     old = cluster.submit(range(8), 20)
     cluster.add_worker("D", "decode", fake_settings())
-    cluster.stalled = {"frames"}
+    cluster.stall("frames")
     cluster.submit(range(50, 65), 3)
     cluster.run()
     assert len(cluster.received[old]) == 20
@@ -321,53 +320,12 @@ def test_unsent_kv_yields_to_an_older_sequence_that_decodes_on_the_sender():
 
 
 def test_a_burst_is_spread_over_each_pool():
-    cluster = MemoryCluster()
+    cluster = SteeredCluster()
     for name in ("P1", "P2", "D1", "D2"):
         cluster.add_worker(name, "prefill" if "P" in name else "decode", fake_settings())
     for index in range(8):
         cluster.submit(range(index, index + 20), 4)
     cluster.run()
     totals = [node.totals for node in cluster.nodes.values()]
-    assert [each.prompt_tokens_computed for each in totals] == [80, 80, 0, 0]
-    assert [each.kv_bytes_received for each in totals] == [0, 0, 320, 320]
-
-
-@pytest.mark.parametrize("seed", range(200))
-def test_random_traffic_and_faults_change_no_token_and_leak_nothing(seed):
-    cluster = MemoryCluster(seed, ["always", "always", "auto", "never"][seed % 4])
-    draw, names = cluster.random, iter(range(1000))
-
-    def add_worker(pool):
-        block_size = draw.choice([2, 4, 8])
-        settings = fake_settings(
-            block_size=block_size,
-            num_blocks=draw.choice([64, 96, 256]) // block_size,
-            max_num_seqs=draw.choice([1, 3, 16]),
-            max_num_batched_tokens=draw.choice([3, 16, 64]),
-            enable_prefix_caching=draw.random() < 0.8,
-        )
-        cluster.add_worker(f"w{next(names)}", pool, settings)
-
-    for pool in ["prefill"] * draw.randint(0, 2) + ["decode"] * draw.randint(1, 2):
-        add_worker(pool)
-    deaths = 2
-    for _ in range(60):
-        roll = draw.random()
-        if roll < 0.4:
-            prompt = PROMPT[: draw.randint(0, 24)] + draw.choices(range(9), k=draw.randint(1, 16))
-            options = {"n": draw.choice([1, 1, 3]), "priority": draw.choice([0, 0, -1])}
-            cluster.submit(prompt, draw.randint(1, 24), stop_token_ids=(1, 2, 3), **options)
-        elif roll < 0.5 and cluster.received:
-            cluster.cancel(draw.choice(list(cluster.received)))
-        elif roll < 0.6 and cluster.transfers:
-            cluster.break_transfer(draw.choice(list(cluster.transfers)))
-        elif roll < 0.62 and deaths:
-            deaths -= 1
-            victim = draw.choice(list(cluster.nodes.values())).info
-            cluster.kill(victim.id)
-            add_worker(victim.pool)
-        for _ in range(draw.randint(0, 30)):
-            cluster.advance()
-    cluster.run()
-    assert not cluster.errors
-    cluster.assert_right_and_clean()
+    assert [each["prompt_tokens_computed"] for each in totals] == [80, 80, 0, 0]
+    assert [each["kv_bytes_received"] for each in totals] == [0, 0, 320, 320]

@@ -12,6 +12,8 @@ from time import monotonic
 import grpc
 
 from twinpool.proto import worker_pb2 as pb
+from twinpool.proto.pulse import WorkerPulse
+from twinpool.proto.settings import WorkerSettings
 from twinpool.proto.streams import SERVER_OPTIONS, accept, duplex
 from twinpool.proto.worker_pb2_grpc import add_WorkerServicer_to_server
 from twinpool.workers.engine.engine import Engine
@@ -39,6 +41,13 @@ class WorkerService:
         port = self._server.add_insecure_port(f"{host}:{port}")
         await self._server.start()
         return f"{host}:{port}"
+
+    def retune(self, settings: WorkerSettings) -> None:
+        self._engine.retune(settings)
+        self._after_event()
+
+    def pulse(self) -> WorkerPulse:
+        return self._engine.pulse()
 
     async def run(self) -> None:
         """Step until cancelled. An error in a step closes every stream, and is raised."""

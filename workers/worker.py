@@ -30,6 +30,12 @@ class Worker:
     service: WorkerService
     runner: ModelRunner
     fingerprint: Fingerprint
+    thread: ThreadPoolExecutor
+
+    def retune(self, settings: WorkerSettings) -> None:
+        """Take new targets, scheduler keys and a new share of the cores, from the next step on."""
+        self.thread.submit(self.runner.use_threads, settings.num_threads)
+        self.service.retune(settings)
 
 
 async def load_worker(
@@ -44,4 +50,5 @@ async def load_worker(
     timings = thread.submit(time_steps, runner.run, settings.engine, runner.num_blocks)
     engine.step_model.calibrate(await asyncio.wrap_future(timings))
     tick_s = settings.transfer_timeout_s / 8
-    return Worker(WorkerService(engine, ThreadExecutor(runner, thread), tick_s), runner, ours)
+    service = WorkerService(engine, ThreadExecutor(runner, thread), tick_s)
+    return Worker(service, runner, ours, thread)

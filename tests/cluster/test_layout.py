@@ -33,9 +33,10 @@ def layout(cores=8, gpus=0, checkpoint=CHECKPOINT, **keys):
     ],
 )
 def test_pools_fit_the_hardware(gpus, pools, expected):
-    laid = layout(gpus=gpus, pools=pools).pools
-    assert {name: (pool.replicas, pool.gpus) for name, pool in laid.items()} == expected
-    assert laid["decode"].worker.engine.device == ("cuda" if gpus else "cpu")
+    laid = layout(gpus=gpus, pools=pools)
+    sizes = {name: pool.first for name, pool in laid.policy.pools.items() if pool.most}
+    assert {name: (size, laid.pools[name].gpus) for name, size in sizes.items()} == expected
+    assert laid.pools["decode"].worker.engine.device == ("cuda" if gpus else "cpu")
 
 
 def test_one_gpu_is_colocated_with_a_note_or_shared_in_proportion():
@@ -48,7 +49,28 @@ def test_one_gpu_is_colocated_with_a_note_or_shared_in_proportion():
 def test_cpu_workers_share_out_the_cores(cores, decode, threads):
     pools = layout(cores, pools={"decode": {"replicas": decode}}).pools
     assert {pool.worker.num_threads for pool in pools.values()} == {threads}
-    assert sum(pool.replicas * pool.cpus for pool in pools.values()) <= cores
+    assert pools["prefill"].cpus + decode * pools["decode"].cpus <= cores
+
+
+def test_cores_are_shared_among_the_most_workers_that_there_may_be_and_gpus_are_not():
+    ranges = {pool: {"min_replicas": 1, "max_replicas": 4} for pool in ("prefill", "decode")}
+    assert layout(16, pools=ranges).pools["decode"].worker.num_threads == 2
+    capped = layout(16, pools=ranges, autoscaler={"max_gpus": 4})
+    assert capped.pools["decode"].worker.num_threads == 4
+    on_gpus = layout(gpus=4, pools=ranges)
+    assert (on_gpus.pools["decode"].gpus, on_gpus.policy.max_gpus) == (1, 4)
+
+
+@pytest.mark.parametrize(
+    ("prefill", "are_alike"),
+    [
+        ({"engine": {"max_num_batched_tokens": 64, "max_num_seqs": 2}}, True),
+        ({"engine": {"block_size": 32}}, False),
+        ({"cpus": 1}, False),
+    ],
+)
+def test_pools_are_alike_if_only_their_scheduling_differs(prefill, are_alike):
+    assert layout(pools={"prefill": prefill}).policy.are_pools_alike == are_alike
 
 
 def test_a_pool_overrides_only_the_engine_keys_that_it_names():
@@ -77,6 +99,7 @@ def test_with_chunking_off_the_default_budget_holds_any_prompt():
             r"chunked prefill off.*max_num_batched_tokens \(512\) is below max_model_len \(4096\)",
         ),
         ({"engine": {"max_model_len": 5000}}, "is 5000, but the model has 4096"),
+        ({"autoscaler": {"max_gpus": 1}}, "max_gpus is 1, and the pools need at least 2"),
         ({"engine": {"device": "cuda"}}, "finds no GPU"),
         ({"pools": {"decode": {"gpus": 1}}}, "pools.decode.gpus is set"),
         ({"gpus": 2, "pools": {"decode": {"replicas": 3, "gpus": 1}}}, "need 3 GPUs.*there are 2"),

@@ -4,7 +4,7 @@ import zlib
 from array import array
 from pathlib import Path
 
-from twinpool.proto.cost import StepCosts, Work
+from twinpool.proto.cost import StepCosts
 from twinpool.proto.model_shape import ModelShape
 from twinpool.proto.sampling import uniform_draw
 from twinpool.proto.settings import Checkpoint, EngineSettings, Slo, WorkerSettings
@@ -19,12 +19,6 @@ _UNWRITTEN = 0xFFFFFFFF
 FREE = StepCosts()
 # About those of a small model on one core: 50 tokens of prompt fit in a step of 150 ms.
 COSTS = StepCosts(step_s=0.01, token_s=0.002, pair_s=1e-6, context_s=1e-6, sample_s=0.001)
-
-
-def calibrate(engine, costs):
-    shapes = [(1, 0, 1), (1, 2000, 1), (16, 0, 1), (1, 0, 8), (1, 0, 64), (1, 2000, 64)]
-    works = [Work.of_chunks([(start, n, n == 1)] * seqs) for seqs, start, n in shapes]
-    engine.step_model.calibrate([(work, costs.of(work)) for work in works * 3])
 
 
 def fake_settings(checkpoint=CHECKPOINT, transfer_timeout_s=30.0, slo=None, **engine):

@@ -4,11 +4,13 @@ import asyncio
 import functools
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 from tests.rigs.client import Client
 from tests.rigs.fake_model import FakeModel
 from tests.rigs.tiny_tokenizer import EOS, SEP
-from twinpool.proto.settings import RouterSettings, WorkerInfo
+from twinpool.proto.settings import Directory, RouterSettings, WorkerInfo
+from twinpool.router.control_plane import Overview
 from twinpool.router.server import RouterServer
 from twinpool.workers.engine.engine import Engine
 from twinpool.workers.service import WorkerService
@@ -61,7 +63,7 @@ class LocalCluster(Client):
     def __init__(self, checkpoint, **router):
         router = {"served_model_name": "tiny", "max_model_len": 512, "port": 0} | router
         settings = RouterSettings(checkpoint, **{"disaggregation": "always"} | router)
-        self.gates, self.runners, self._infos, self._tasks = {}, {}, {}, {}
+        self.gates, self._infos, self._tasks, self.questions = {}, {}, {}, []
         on_loop(self._start_router(settings))
         super().__init__(f"http://127.0.0.1:{self.server.port}")
 
@@ -86,11 +88,15 @@ class LocalCluster(Client):
 
     def publish(self):
         async def set_workers():
-            self.server.router.fleet.set_workers(list(self._infos.values()))
+            self.server.router.fleet.set_directory(Directory(1, tuple(self._infos.values())))
             await self.server.router.fleet.is_warm.wait()
 
         on_loop(set_workers())
         return self
+
+    def relabel(self, worker_id, **changes):
+        self._infos[worker_id] = replace(self._infos[worker_id], **changes)
+        self.publish()
 
     def kill(self, worker_id):
         del self._infos[worker_id]
@@ -112,8 +118,14 @@ class LocalCluster(Client):
             self.kill(worker_id)
 
     async def _start_router(self, settings):
-        self.server = RouterServer(settings)
-        self._router_task = asyncio.create_task(self.server.run())
+        self.server = RouterServer(settings, self._answer)
+        self.server.listen()
+        self._router_task = asyncio.create_task(self.server.run(lambda pulse: None))
+
+    async def _answer(self, question):
+        """There is no controller: what it would have been asked is kept, and nothing is done."""
+        self.questions.append(question)
+        return Overview(self.server.router.tally(), {})
 
     async def _serve(self, worker_id, service, port):
         """A worker whose name starts with P is in the prefill pool."""

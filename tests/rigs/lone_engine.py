@@ -1,9 +1,10 @@
 """One engine on the fake model, stepped by hand."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from itertools import count
 
-from tests.rigs.fake_model import FREE, FakeModel, calibrate, expected_output, fake_settings
+from tests.rigs.fake_model import FREE, FakeModel, expected_output, fake_settings
+from twinpool.planner.memory_worker import calibrate
 from twinpool.proto import worker_pb2 as pb
 from twinpool.proto.sampling import SamplingParams
 from twinpool.workers.engine.engine import Engine
@@ -24,7 +25,7 @@ class LoneEngine:
         self.tokens = defaultdict(list)
         self.cached_tokens = {}
         self.notices = []
-        self.totals = pb.Totals()
+        self.totals = Counter()
         self._expected = {}
         self._names = {}
         self._ids = count(1)
@@ -75,7 +76,7 @@ class LoneEngine:
     def _read_reports(self):
         for action in self.engine.take_actions():
             assert isinstance(action, SendReport)
-            self.totals = action.report.totals
+            self.totals.update({f.name: value for f, value in action.report.counts.ListFields()})
             self.notices += action.report.notices
             for output in action.report.outputs:
                 name = self._names[output.seq_id]

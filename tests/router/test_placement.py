@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 
 from tests.rigs.fake_model import COSTS, fake_settings
-from tests.rigs.memory_cluster import MemoryCluster
+from tests.rigs.steered_cluster import SteeredCluster
 from twinpool.proto import worker_pb2 as pb
 from twinpool.proto.cost import StepCosts
 from twinpool.proto.settings import Slo
@@ -17,7 +17,7 @@ ROOMY = {"block_size": 16, "num_blocks": 2048, "max_model_len": 4096}
 
 
 def cluster_of(*names, mode="auto", engine=None, **router):
-    cluster = MemoryCluster(mode=mode, **router)
+    cluster = SteeredCluster(mode=mode, **router)
     for name in names:
         settings = fake_settings(**ROOMY | (engine or {}))
         cluster.add_worker(name, "prefill" if "P" in name else "decode", settings, COSTS)
@@ -220,7 +220,7 @@ def test_a_wait_for_a_slot_counts_as_late_but_an_idle_cluster_refuses_nothing():
 
 
 def test_a_burst_beyond_the_horizon_of_the_forecast_is_still_spread_evenly():
-    cluster = MemoryCluster()
+    cluster = SteeredCluster()
     for name, token_s in {"P1": 1e-4, "P2": 1.01e-4}.items():
         costs = StepCosts(step_s=1e-4, token_s=token_s)
         cluster.add_worker(name, "prefill", fake_settings(**ROOMY), costs)

@@ -4,12 +4,17 @@ A step is `plan`, then an executor's `execute`, then `apply`. Any other event ma
 two, and is handled at once; the blocks that the plan names stay pinned until it is applied.
 """
 
+from itertools import count
+
 from twinpool.proto import worker_pb2 as pb
-from twinpool.proto.cost import StepModel
+from twinpool.proto.cost import StepModel, Work
 from twinpool.proto.fingerprint import Fingerprint
+from twinpool.proto.pulse import Capacity, StepInFlight, WorkerPulse
 from twinpool.proto.settings import WorkerSettings
 from twinpool.workers.engine.blocks import BlockPool
+from twinpool.workers.engine.others import OthersReporter
 from twinpool.workers.engine.outbox import Action, Outbox
+from twinpool.workers.engine.probation import Probation
 from twinpool.workers.engine.receiver import Receiver
 from twinpool.workers.engine.roster import Roster
 from twinpool.workers.engine.scheduler import Scheduler
@@ -25,27 +30,37 @@ class Engine:
         self, worker_id: str, settings: WorkerSettings, fingerprint: Fingerprint, num_blocks: int
     ) -> None:
         self._block_size = settings.engine.block_size
-        self._totals = pb.Totals()
         self._outbox = Outbox()
         self._blocks = BlockPool(num_blocks)
-        self._roster = Roster(settings, self._blocks, self._totals)
-        self._scheduler = Scheduler(settings, self._roster)
+        self._roster = Roster(settings, self._blocks, self._outbox)
+        self._scheduler = Scheduler(self._roster)
+        self._probation = Probation(self._outbox)
+        self._others = OthersReporter(self._roster, self._outbox)
         self.step_model = StepModel(settings.slo.itl_s)
         self.sender = Sender(settings, fingerprint, self._roster, self._outbox)
         self.receiver = Receiver(worker_id, settings, fingerprint, self._roster, self._outbox)
         self._in_flight: dict[int, Sequence] = {}  # those that the current plan names
         self._planned_at = 0.0
         self._has_just_copied = False
+        self._step: StepInFlight | None = None
+        self._step_numbers = count()
+
+    def retune(self, settings: WorkerSettings) -> None:
+        """Take new targets and scheduler keys, as for another pool. The cache stays as it is."""
+        self._roster.settings = settings
+        self.step_model.itl_s = settings.slo.itl_s
 
     def attach(self, router_id: str) -> None:
         self._report_cache_changes()
         snapshot = pb.Report(costs=self.step_model.costs.to_wire(), cached=self._blocks.hashes)
         self._outbox.attach(router_id, snapshot)
+        self._others.outdate()
 
     def detach(self, router_id: str) -> None:
         for seq in list(self._roster.sequences.values()):
             if seq.router_id == router_id:
                 self._drop(seq)
+        self._probation.detach(router_id)
         self._outbox.detach(router_id)
 
     def on_command(self, router_id: str, command: pb.Command, now: float) -> None:
@@ -55,8 +70,17 @@ class Engine:
             case "resume":
                 self.receiver.resume(command.resume, now)
             case "cancel":
-                if seq := self._roster.sequences.get(command.cancel.seq_id):
-                    self._drop(seq)
+                self._cancel(command.cancel.seq_id)
+            case "proceed":
+                if seq := self._probation.proceed(command.proceed.seq_id):
+                    self._add(seq, now)
+            case "move":
+                if seq := self._roster.sequences.get(command.move.seq_id):
+                    self._give_back(seq)
+                    self.sender.move(seq, command.move, now)
+            case "recall":
+                if seq := self._roster.sequences.get(command.recall.seq_id):
+                    self._give_back(seq)
 
     def tick(self, now: float) -> None:
         """Call several times within each `transfer_timeout_s`, whether or not a step is running."""
@@ -66,9 +90,17 @@ class Engine:
     def load(self) -> pb.Load:
         return self._roster.load()
 
+    def pulse(self) -> WorkerPulse:
+        load = self.load()
+        capacity = Capacity(
+            self.step_model.costs, load.slots_total, load.blocks_total * load.block_size
+        )
+        return WorkerPulse(capacity, len(self._roster.sequences), self._step)
+
     def take_actions(self) -> list[Action]:
         self._report_cache_changes()
-        return self._outbox.take(self.load(), self._totals)
+        self._probation.review()
+        return self._outbox.take(self.load())
 
     def plan(self, now: float) -> Plan | None:
         """The next step, or None if there is nothing to do until another event.
@@ -84,23 +116,27 @@ class Engine:
             self._planned_at, self._has_just_copied = now, not plan.chunks
             self._in_flight = {each: self._roster.sequences[each] for each in plan.seq_ids}
             self._roster.pin(self._in_flight.values())
+            self._step = StepInFlight(next(self._step_numbers), plan.work)
+        self._others.report(now)
         return plan
 
     def apply(self, plan: Plan, result: StepResult, now: float) -> None:
-        self._totals.kv_bytes_received += sum(len(each.data) for each in plan.scatters)
+        for scatter in plan.scatters:
+            counts = self._outbox.report_for(self._in_flight[scatter.span.seq_id]).counts
+            counts.kv_bytes_received += len(scatter.data)
         self.receiver.scattered(plan.scatters, now)
         for chunk in plan.chunks:
             self._apply_chunk(self._in_flight[chunk.seq_id], chunk, result, now)
         for span, data in zip(plan.gathers, result.gathered, strict=True):
             self.sender.gathered(span, data, now)
         self._roster.unpin(self._in_flight.values())
-        self._in_flight = {}
-        if plan.chunks:
-            self._learn(plan, now - self._planned_at)
+        step, self._step, self._in_flight = self._step, None, {}
+        if step and plan.chunks:
+            self._learn(step.work, now - self._planned_at)
 
-    def _learn(self, plan: Plan, seconds: float) -> None:
+    def _learn(self, work: Work, seconds: float) -> None:
         before = self.step_model.costs
-        self.step_model.observe(plan.work, seconds)
+        self.step_model.observe(work, seconds)
         if self.step_model.costs is not before:
             self._outbox.tell_all(pb.Report(costs=self.step_model.costs.to_wire()))
 
@@ -118,6 +154,7 @@ class Engine:
         step = self._scheduler.schedule(self.step_model.costs, now)
         for seq in step.preempted:
             if seq.role is Role.LOCAL:
+                self.sender.evicted(seq)  # it may have been moving
                 self._outbox.notify(seq, pb.Notice.PREEMPTED)
             else:
                 self._end_of(seq).evicted(seq)
@@ -130,7 +167,8 @@ class Engine:
 
     def _apply_chunk(self, seq: Sequence, chunk: Chunk, result: StepResult, now: float) -> None:
         if (prompt_left := len(seq.prompt_ids) - chunk.start) > 0:
-            self._totals.prompt_tokens_computed += min(prompt_left, len(chunk.token_ids))
+            counts = self._outbox.report_for(seq).counts
+            counts.prompt_tokens_computed += min(prompt_left, len(chunk.token_ids))
         if seq.state is State.ENDED:
             return
         if seq.id in result.not_finite:
@@ -141,8 +179,8 @@ class Engine:
         if samples := result.samples.get(seq.id):
             if self._emit(seq, samples, now):
                 self._drop(seq)
-            elif seq.role is Role.OUTBOUND:
-                self.sender.prefilled(seq)
+            else:
+                self.sender.sampled(seq, now)
         else:
             self._outbox.progress(seq)
 
@@ -164,16 +202,33 @@ class Engine:
     def _submit(self, router_id: str, submit: pb.Submit, now: float) -> None:
         role = Role.OUTBOUND if submit.HasField("hand_off_to") else Role.LOCAL
         seq = Sequence(submit.request, router_id, role, self._block_size)
-        if reason := self._roster.add(seq, now - submit.request.waited_s):
-            self._outbox.notify(seq, pb.Notice.FAILED, reason)
-        elif role is Role.OUTBOUND:
-            self.sender.add(seq, submit)
+        if submit.is_suspect:
+            self._probation.add(seq)
+        elif self._add(seq, now - submit.request.waited_s) and role is Role.OUTBOUND:
+            self.sender.hand_off(seq, submit)
+
+    def _add(self, seq: Sequence, waiting_since: float) -> bool:
+        if reason := self._roster.add(seq, waiting_since):
+            self._outbox.notify(seq, pb.Notice.TOO_LONG, reason)
+            self._probation.discard(seq.id)
+        return reason is None
+
+    def _cancel(self, seq_id: int) -> None:
+        self._probation.discard(seq_id)
+        if seq := self._roster.sequences.get(seq_id):
+            self._drop(seq)
+        else:
+            self.sender.call_off(seq_id)
+
+    def _give_back(self, seq: Sequence) -> None:
+        if seq.state is State.WAITING:
+            self._outbox.notify(seq, pb.Notice.RECALLED)
+            self._drop(seq)
 
     def _drop(self, seq: Sequence) -> None:
-        if seq.role is not Role.LOCAL:
-            self._end_of(seq).drop(seq)
+        self._end_of(seq).drop(seq)
         self._roster.remove(seq)
 
     def _end_of(self, seq: Sequence) -> Sender | Receiver:
-        """Our end of this sequence's hand-off."""
+        """Our end of this sequence's transfer, if it has one."""
         return self.receiver if seq.role is Role.INBOUND else self.sender

@@ -1,5 +1,6 @@
 """What an engine wants sent. Whoever drives the engine takes these actions and does the I/O."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from twinpool.proto import worker_pb2 as pb
@@ -48,7 +49,7 @@ class Outbox:
     def __init__(self) -> None:
         self._transfer_actions: list[TransferAction] = []
         self._reports: dict[str, pb.Report] = {}
-        self._last_state: tuple[pb.Load, pb.Totals] | None = None
+        self._last_load: pb.Load | None = None
 
     def attach(self, router_id: str, snapshot: pb.Report) -> None:
         self._reports[router_id] = snapshot
@@ -56,11 +57,16 @@ class Outbox:
     def detach(self, router_id: str) -> None:
         del self._reports[router_id]
 
-    def is_attached(self, router_id: str) -> bool:
-        return router_id in self._reports
+    @property
+    def router_ids(self) -> Collection[str]:
+        return self._reports.keys()
+
+    def report_to(self, router_id: str) -> pb.Report:
+        """One that goes nowhere, if the router has left while a step of its sequence ran."""
+        return self._reports.get(router_id) or pb.Report()
 
     def report_for(self, seq: Sequence) -> pb.Report:
-        return self._reports[seq.router_id]
+        return self.report_to(seq.router_id)
 
     def notify(self, seq: Sequence, kind: pb.Notice.Kind, reason: str = "") -> None:
         self.report_for(seq).notices.add(seq_id=seq.id, kind=kind, reason=reason)
@@ -76,16 +82,14 @@ class Outbox:
     def put(self, action: TransferAction) -> None:
         self._transfer_actions.append(action)
 
-    def take(self, load: pb.Load, totals: pb.Totals) -> list[Action]:
+    def take(self, load: pb.Load) -> list[Action]:
         actions: list[Action] = []
-        has_changed = self._last_state != (load, totals)
+        has_changed, self._last_load = self._last_load != load, load
         for router_id, report in self._reports.items():
             if has_changed or report.ListFields():
                 report.load.CopyFrom(load)
-                report.totals.CopyFrom(totals)
                 actions.append(SendReport(router_id, report))
                 self._reports[router_id] = pb.Report()
-                self._last_state = (load, report.totals)
         actions += self._transfer_actions
         self._transfer_actions.clear()
         return actions

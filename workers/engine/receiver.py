@@ -1,4 +1,4 @@
-"""The receiving end of hand-offs: reserve all or nothing, take in frames, park until resumed.
+"""The receiving end of transfers: reserve all or nothing, take in frames, park until resumed.
 
 Until all has arrived, bad news goes to the sender, which tells the router. A stream that merely
 closes is no news: the sender closes it too when its first token ends the request.
@@ -19,6 +19,7 @@ from twinpool.workers.engine.step import Scatter
 class _Transfer:
     seq: Sequence
     answered_at: float
+    may_grow: bool  # a move, until its last frame
     num_received: int = 0
     unwritten: list[Scatter] = field(default_factory=list)
 
@@ -34,7 +35,6 @@ class Receiver:
     ) -> None:
         self._worker_id = worker_id
         self._block_size = settings.engine.block_size
-        self._slo = settings.slo
         self._shape = settings.checkpoint.shape
         self._pulse_s = settings.transfer_timeout_s / 4
         self._fingerprint = fingerprint
@@ -52,15 +52,18 @@ class Receiver:
         if reason := self._objection(offer) or self._roster.add(seq, now):
             self._outbox.put(SendReceipt(seq.id, pb.Receipt(refused=reason)))
             return
-        self._transfers[seq.id] = _Transfer(seq, now)
+        self._transfers[seq.id] = _Transfer(seq, now, may_grow=offer.is_move)
         # Not at the next step, if it can be helped: the sender may be done before this one ends.
-        if not self._roster.is_full and self._roster.offers[0] is seq and self._roster.admit(seq):
+        is_next = offer.is_move or (not self._roster.is_full and self._roster.offers[0] is seq)
+        if is_next and self._roster.admit(seq, is_streaming=offer.is_move):
             self.admitted(seq, now)
+        elif offer.is_move:
+            self._end(seq, pb.Receipt(yielded=True))
 
     def admitted(self, seq: Sequence, now: float) -> None:
         transfer = self._transfers[seq.id]
         transfer.num_received = seq.num_computed_tokens
-        seq.deadline = now + self._slo.ttft_s(seq.num_tokens)
+        seq.deadline = now + self._roster.settings.slo.ttft_s(seq.num_tokens)
         self._outbox.progress(seq)
         self._acknowledge(transfer, now)
 
@@ -68,16 +71,19 @@ class Receiver:
         transfer = self._transfers.get(seq_id)
         if transfer is None:
             return  # late: the blocks that it was meant for may be another sequence's by now
-        if self._is_next_frame(transfer, frame):
+        seq = transfer.seq
+        if not self._is_next_frame(transfer, frame):
+            reason = f"the frame for tokens {frame.start} to {frame.end} is misplaced or cut short"
+            self._end(seq, pb.Receipt(refused=reason))
+        elif frame.token_ids and not self._roster.extend(seq, list(frame.token_ids)):
+            self._end(seq, pb.Receipt(yielded=True))
+        else:
             transfer.num_received = frame.end
             self._outbox.put(SendReceipt(seq_id, pb.Receipt(arrived=frame.end)))
-            if frame.end == transfer.seq.num_tokens:
-                transfer.seq.last_token_at = now  # it left the sender with the first token
-            span = transfer.seq.span(frame.start, frame.end)
-            transfer.unwritten.append(Scatter(span, frame.data))
-        else:
-            reason = f"the frame for tokens {frame.start} to {frame.end} is misplaced or cut short"
-            self._end(transfer.seq, pb.Receipt(refused=reason))
+            if frame.is_last:
+                transfer.may_grow = False
+                seq.last_token_at = now  # it left the sender with the latest token
+            transfer.unwritten.append(Scatter(seq.span(frame.start, frame.end), frame.data))
 
     def on_closed(self, seq_id: int) -> None:
         if transfer := self._transfers.pop(seq_id, None):
@@ -124,14 +130,17 @@ class Receiver:
     def _objection(self, offer: pb.Offer) -> str | None:
         if offer.receiver_id != self._worker_id:
             return f"this is worker {self._worker_id}, not {offer.receiver_id}"
-        if not self._outbox.is_attached(offer.router_id):
+        if offer.router_id not in self._outbox.router_ids:
             return "the request's router is not attached"
         return find_mismatch(self._fingerprint, offer.fingerprint)
 
     def _is_next_frame(self, transfer: _Transfer, frame: pb.Frame) -> bool:
+        num_new_tokens = max(0, frame.end - transfer.seq.num_tokens)
         return (
             transfer.seq.state is State.HOLDING
-            and transfer.num_received == frame.start < frame.end <= transfer.seq.num_tokens
+            and transfer.num_received == frame.start < frame.end
+            and len(frame.token_ids) == num_new_tokens
+            and (transfer.may_grow or not num_new_tokens)
             and (frame.head_start, frame.head_end) == (0, self._shape.num_kv_heads)
             and len(frame.data) == (frame.end - frame.start) * self._shape.kv_bytes_per_token
         )
@@ -140,9 +149,10 @@ class Receiver:
         seq = transfer.seq
         transfer.answered_at = now
         self._outbox.put(SendReceipt(seq.id, pb.Receipt(held=seq.num_computed_tokens)))
-        if seq.num_uncomputed_tokens == 0:
+        if seq.num_uncomputed_tokens == 0 and not transfer.may_grow:
             self._parked[seq.id] = self._transfers.pop(seq.id).seq
-            self._outbox.notify(seq, pb.Notice.PARKED)
+            notices = self._outbox.report_for(seq).notices
+            notices.add(seq_id=seq.id, kind=pb.Notice.PARKED, num_tokens=seq.num_tokens)
 
     def _end(self, seq: Sequence, receipt: pb.Receipt) -> None:
         self._parked.pop(seq.id, None)

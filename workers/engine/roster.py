@@ -13,6 +13,7 @@ from typing import Any
 from twinpool.proto import worker_pb2 as pb
 from twinpool.proto.settings import WorkerSettings
 from twinpool.workers.engine.blocks import BlockPool
+from twinpool.workers.engine.outbox import Outbox
 from twinpool.workers.engine.sequence import Role, Sequence, State
 
 by_rank = attrgetter("rank")
@@ -20,14 +21,11 @@ by_deadline: Callable[[Sequence], Any] = attrgetter("priority", "deadline", "id"
 
 
 class Roster:
-    def __init__(self, settings: WorkerSettings, blocks: BlockPool, totals: pb.Totals) -> None:
-        self._engine = engine = settings.engine
-        self._slo = settings.slo
-        self._block_size = engine.block_size
-        # With no more sequences than tokens a step, every decode advances at every step.
-        self._num_slots = min(engine.max_num_seqs, engine.max_num_batched_tokens)
+    def __init__(self, settings: WorkerSettings, blocks: BlockPool, outbox: Outbox) -> None:
+        self.settings = settings  # its targets and scheduler keys may be replaced
+        self._block_size = settings.engine.block_size
         self._blocks = blocks
-        self._totals = totals
+        self._outbox = outbox
         self.sequences: dict[int, Sequence] = {}
         # Each sequence is in one of these lists. The first two are by deadline, the rest by rank.
         self.short_prompts: list[Sequence] = []  # waiting, to be computed
@@ -38,6 +36,12 @@ class Roster:
         self.sending: list[Sequence] = []
         self.is_full = False  # someone was refused in this step, and nobody may pass them
         self._most_streams = math.inf
+
+    @property
+    def _num_slots(self) -> int:
+        """With no more sequences than tokens a step, every decode advances at every step."""
+        engine = self.settings.engine
+        return min(engine.max_num_seqs, engine.max_num_batched_tokens)
 
     def load(self) -> pb.Load:
         waiting = (self.short_prompts, self.long_prompts, self.offers, self.receiving)
@@ -51,12 +55,14 @@ class Roster:
         )
 
     def is_long(self, seq: Sequence) -> bool:
-        return 0 < self._engine.long_prefill_token_threshold < len(seq.prompt_ids)
+        return 0 < self.settings.engine.long_prefill_token_threshold < len(seq.prompt_ids)
 
     def add(self, seq: Sequence, waiting_since: float) -> str | None:
         """Queue a sequence, or give the reason why it could never run here."""
         needed = len(seq.prompt_ids) + seq.params.max_tokens
-        capacity = min(self._blocks.num_blocks * self._block_size, self._engine.max_model_len)
+        capacity = min(
+            self._blocks.num_blocks * self._block_size, self.settings.engine.max_model_len
+        )
         if needed > capacity:
             return f"the sequence may reach {needed} tokens, and this worker holds {capacity}"
         if seq.id in self.sequences:
@@ -73,10 +79,14 @@ class Roster:
     def num_cached_tokens(self, seq: Sequence) -> int:
         return len(self._find_prefix(seq)) * self._block_size
 
-    def admit(self, seq: Sequence) -> bool:
-        """Give a waiting sequence a slot, and blocks for all of its tokens; or nothing."""
+    def admit(self, seq: Sequence, is_streaming: bool = False) -> bool:
+        """Give a waiting sequence a slot, and blocks for all of its tokens; or nothing.
+
+        One that is streaming elsewhere is taken even if it slows the steps past their target.
+        """
+        limit = self._num_slots if is_streaming else min(self._num_slots, self._most_streams)
         is_inbound, blocks = seq.role is Role.INBOUND, None
-        if len(self.running) + len(self.receiving) + 1 <= min(self._num_slots, self._most_streams):
+        if len(self.running) + len(self.receiving) + 1 <= limit:
             prefix = self._find_prefix(seq)
             needed = self._num_blocks_for(seq.num_tokens + is_inbound)
             blocks = self._blocks.acquire(needed - len(prefix), prefix)
@@ -85,10 +95,20 @@ class Roster:
             return False
         seq.block_ids, seq.num_computed_tokens = tuple(blocks), len(prefix) * self._block_size
         self._move(seq, State.HOLDING if is_inbound else State.RUNNING)
-        if self._engine.enable_prefix_caching and not (is_inbound or seq.num_output_tokens):
-            self._totals.prefix_cache_queries += seq.num_tokens
-            self._totals.prefix_cache_hits += seq.num_computed_tokens
+        if self.settings.engine.enable_prefix_caching and not (is_inbound or seq.num_output_tokens):
+            counts = self._outbox.report_for(seq).counts
+            counts.prefix_cache_queries += seq.num_tokens
+            counts.prefix_cache_hits += seq.num_computed_tokens
         return True
+
+    def extend(self, seq: Sequence, token_ids: list[int]) -> bool:
+        """Reserve for more tokens of an inbound sequence, if there are free blocks."""
+        missing = self._num_blocks_for(seq.num_tokens + len(token_ids) + 1) - len(seq.block_ids)
+        blocks = self._blocks.acquire(missing)
+        if blocks is not None:
+            seq.token_ids += token_ids
+            seq.block_ids += tuple(blocks)
+        return blocks is not None
 
     def grow(self, now: float) -> list[Sequence]:
         """Find blocks for every known token of those running, and return whoever lost theirs.
@@ -107,11 +127,11 @@ class Roster:
         return victims
 
     def hold(self, seq: Sequence) -> None:
-        """Stop computing an outbound sequence, and keep its KV."""
+        """Stop computing a sequence that is leaving, and keep its KV."""
         self._move(seq, State.HOLDING)
 
     def resume(self, seq: Sequence) -> None:
-        """Start computing an inbound sequence, as one of this worker's own."""
+        """Start computing a sequence that was held, as one of this worker's own."""
         self._move(seq, State.RUNNING)
         seq.role = Role.LOCAL
 
@@ -136,7 +156,7 @@ class Roster:
         first = seq.num_computed_tokens // self._block_size
         seq.num_computed_tokens += num_tokens
         last = seq.num_computed_tokens // self._block_size
-        if last > first and self._engine.enable_prefix_caching:
+        if last > first and self.settings.engine.enable_prefix_caching:
             hashes = seq.hashes.blocks(first, last)
             for block, block_hash in zip(seq.block_ids[first:last], hashes, strict=True):
                 self._blocks.publish(block, block_hash)
@@ -148,12 +168,12 @@ class Roster:
         return self._blocks.find_prefix(seq.hashes.blocks(0, num_reusable // self._block_size))
 
     def _expect(self, seq: Sequence, waiting_since: float) -> None:
-        seq.deadline = waiting_since + self._slo.ttft_s(seq.num_tokens)
+        seq.deadline = waiting_since + self.settings.slo.ttft_s(seq.num_tokens)
         seq.num_cached_tokens = self.num_cached_tokens(seq)
 
     def _preempt(self, seq: Sequence, now: float) -> None:
         """One of our own waits to be recomputed. A hand-off ends, for the router to rebuild."""
-        self._totals.preemptions += 1
+        self._outbox.report_for(seq).counts.preemptions += 1
         if seq.role is Role.LOCAL:
             self._release(seq)
             self._expect(seq, now)

@@ -11,7 +11,7 @@ from itertools import islice
 
 from twinpool.proto.cost import StepCosts, Work
 from twinpool.proto.pacing import most_streams, pace
-from twinpool.proto.settings import WorkerSettings
+from twinpool.proto.settings import EngineSettings, Slo
 from twinpool.workers.engine.prompt_order import PromptOrder
 from twinpool.workers.engine.roster import Roster
 from twinpool.workers.engine.sequence import Sequence, State
@@ -34,11 +34,17 @@ class Schedule:
 
 
 class Scheduler:
-    def __init__(self, settings: WorkerSettings, roster: Roster) -> None:
-        self._engine = settings.engine
-        self._slo = settings.slo
+    def __init__(self, roster: Roster) -> None:
         self._roster = roster
         self._order = PromptOrder()
+
+    @property
+    def _engine(self) -> EngineSettings:
+        return self._roster.settings.engine
+
+    @property
+    def _slo(self) -> Slo:
+        return self._roster.settings.slo
 
     def schedule(self, costs: StepCosts, now: float) -> Schedule:
         roster = self._roster

@@ -17,7 +17,7 @@ class Role(Enum):
 class State(Enum):
     WAITING = auto()  # holds nothing
     RUNNING = auto()  # holds blocks, and is computed
-    HOLDING = auto()  # holds blocks for a hand-off, and is not computed
+    HOLDING = auto()  # holds blocks for a hand-off or a move, and is not computed
     ENDED = auto()
 
 
@@ -40,6 +40,7 @@ class Sequence:
         self.num_computed_tokens = 0
         self.num_plans_in_flight = 0
 
+        self._request = request
         self.hashes = HashChain(self.token_ids, request.cache_salt, block_size)
 
         # On this worker's clock:
@@ -68,6 +69,14 @@ class Sequence:
         end = start + num_tokens
         draw = self._draw() if end == self.num_tokens else None
         return Chunk(self.id, start, tuple(self.token_ids[start:end]), self.block_ids, draw)
+
+    def as_request(self, seq_id: int) -> pb.Request:
+        """Itself under another id, with the tokens whose KV is computed."""
+        request = pb.Request()
+        request.CopyFrom(self._request)
+        request.seq_id = seq_id
+        request.output_ids[:] = self.token_ids[len(self.prompt_ids) : self.num_computed_tokens]
+        return request
 
     def span(self, start: int, end: int) -> KvSpan:
         return KvSpan(self.id, start, end, self.block_ids)

@@ -42,6 +42,9 @@ class CpuBackend:
         self._sampler = CpuSampler(logits.array, shape.vocab_size)
         release_freed_memory()
 
+    def use_threads(self, num_threads: int) -> None:
+        self._team = Team(num_threads)
+
     def compute(self, batch: Batch, draws: Sequence[Draw]) -> list[Sample | None]:
         self._ops.run(self._team, batch)
         return self._sampler.sample(self._team, draws) if draws else []

@@ -56,6 +56,9 @@ class CudaBackend:
                 "lower gpu_memory_utilization, max_num_batched_tokens or max_num_seqs"
             ) from None
 
+    def use_threads(self, num_threads: int) -> None:
+        """One thread launches every kernel."""
+
     def compute(self, batch: Batch, draws: Sequence[Draw]) -> list[Sample | None]:
         logits = decoder.forward(CudaOps(self._shape, self.cache, self._rope, batch), self._weights)
         return sample(logits, draws).read() if draws else []

@@ -25,12 +25,19 @@ class ModelRunner:
     ) -> None:
         _check_sizes(settings)
         torch.set_num_threads(settings.num_threads)
+        self._num_threads = settings.num_threads
         self._vocab_size = settings.checkpoint.shape.vocab_size
         self._max_model_len = settings.engine.max_model_len
         self._backend = _start_backend(settings, on_progress)
         self.cache = self._backend.cache
         self.num_blocks = self._backend.paging.num_blocks
         self.kv_dtype = self._backend.kv_dtype
+
+    def use_threads(self, num_threads: int) -> None:
+        if num_threads != self._num_threads:
+            self._num_threads = num_threads
+            torch.set_num_threads(num_threads)
+            self._backend.use_threads(num_threads)
 
     def run(self, plan: Plan) -> StepResult:
         """Raises ValueError for a plan that reaches outside the cache, context or vocabulary."""

@@ -71,7 +71,7 @@ def test_a_shared_prefix_is_computed_once(second, salt, cached):
     rig.run()
     rig.submit("second", second, 3, fields={"cache_salt": salt})
     assert rig.run()[0] == {"second": len(second) - cached}
-    assert rig.cached_tokens["second"] == rig.totals.prefix_cache_hits == cached
+    assert rig.cached_tokens["second"] == rig.totals["prefix_cache_hits"] == cached
     rig.assert_right_and_clean()
 
 
@@ -97,7 +97,7 @@ def test_when_memory_is_full_the_oldest_advances_and_the_youngest_is_recomputed(
     rig.submit("young", ids(50, 12), 8)
     steps = rig.run()
     assert steps[:8] == [{"old": 16, "young": 12}, *[{"old": 1}] * 7]
-    assert rig.totals.preemptions == 1
+    assert rig.totals["preemptions"] == 1
     rig.assert_right_and_clean()
 
 
@@ -172,7 +172,7 @@ def test_a_sequence_that_could_never_fit_fails_and_blocks_nobody():
     rig.submit("fits", ids(0, 10), 6)
     assert len(rig.run()) == 6
     [notice] = rig.notices
-    assert notice.kind == pb.Notice.FAILED
+    assert notice.kind == pb.Notice.TOO_LONG
     assert notice.reason == "the sequence may reach 17 tokens, and this worker holds 16"
 
 

@@ -1,0 +1,111 @@
+"""Calling a running cluster's admin routes, for `status`, `apply` and `drain`."""
+
+import json
+import sys
+import time
+from collections.abc import Callable
+from typing import Annotated, Any
+
+import typer
+
+Status = dict[str, Any]
+Url = Annotated[str, typer.Option(help="The cluster's address.")]
+AdminKey = Annotated[
+    str | None, typer.Option(envvar="TWINPOOL_ADMIN_KEY", help="If the cluster has one.")
+]
+ApiKey = Annotated[
+    str | None, typer.Option(envvar="TWINPOOL_API_KEY", help="If it has one, and no admin key.")
+]
+Wait = Annotated[bool, typer.Option(help="Show progress until it is done.")]
+Timeout = Annotated[float, typer.Option(min=0, help="Seconds to wait; the cluster goes on.")]
+
+DEFAULT_URL = "http://127.0.0.1:8000"
+DEFAULT_TIMEOUT_S = 1800.0
+_REPLY_S = 15
+_POLL_S = 0.25
+_OUTAGE_S = 60  # a router that dies is back well within this
+_MOST_FAILURES = 3
+
+
+class UnreachableError(Exception):
+    pass
+
+
+class AdminClient:
+    def __init__(self, url: str, key: str | None) -> None:
+        self._base = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
+        self._headers = {"Authorization": f"Bearer {key}"} if key else {}
+
+    def call(self, route: str, body: bytes | None = None) -> Status:
+        try:
+            return self._call(route, body)
+        except UnreachableError as error:
+            sys.exit(f"twinpool: {error}")
+
+    def follow(self, status: Status, is_done: Callable[[Status], bool], timeout_s: float) -> None:
+        """Print each new state of the pools, until `is_done`."""
+        deadline, shown = time.monotonic() + timeout_s, None
+        earlier = {each["id"] for each in status["ended"]}
+        while True:
+            if (line := progress(status)) != shown:
+                print(shown := line, flush=True)
+            if is_done(status):
+                return
+            failed = [e for e in status["ended"] if e["is_failure"] and e["id"] not in earlier]
+            if len(failed) >= _MOST_FAILURES:
+                last = f"{failed[-1]['id']}: {failed[-1]['reason']}"
+                sys.exit(f"twinpool: workers keep failing, and the cluster keeps trying; {last}")
+            if time.monotonic() > deadline:
+                sys.exit(f"twinpool: not done after {timeout_s:g} s; the cluster keeps trying")
+            status = self._poll()
+
+    def _poll(self) -> Status:
+        deadline = time.monotonic() + _OUTAGE_S
+        while True:
+            time.sleep(_POLL_S)
+            try:
+                return self._call("status", None)
+            except UnreachableError as error:
+                if time.monotonic() > deadline:
+                    sys.exit(f"twinpool: {error}")
+
+    def _call(self, route: str, body: bytes | None) -> Status:
+        from http.client import HTTPException
+        from urllib.error import HTTPError
+        from urllib.request import ProxyHandler, Request, build_opener
+
+        try:
+            request = Request(f"{self._base}/admin/{route}", body, self._headers)
+            try:
+                with build_opener(ProxyHandler({})).open(request, timeout=_REPLY_S) as response:
+                    status = json.load(response)
+            except HTTPError as error:
+                raise self._refusal(error.code, json.load(error)["error"]["message"]) from None
+            if isinstance(status, dict) and "workers" in status:
+                return status
+        except OSError as error:
+            cause = getattr(error, "reason", error)
+            raise UnreachableError(f"cannot reach {self._base}: {cause}") from None
+        except (ValueError, LookupError, TypeError, HTTPException):
+            pass
+        sys.exit(f"twinpool: {self._base} is not a Twinpool cluster")
+
+    def _refusal(self, code: int, message: str) -> BaseException:
+        if code == 503:
+            return UnreachableError(message)
+        if code == 401:
+            kind = "admin" if "admin" in message else "api"
+            hint = f"give --{kind}-key or set TWINPOOL_{kind.upper()}_KEY"
+            message = f"{self._base} needs its key: {hint}"
+        return SystemExit(f"twinpool: {message}")
+
+
+def progress(status: Status) -> str:
+    parts = []
+    for name, pool in status["pools"].items():
+        others = "".join(f", {pool[s]} {s}" for s in ("starting", "draining") if pool[s])
+        parts.append(f"{name}: {pool['ready']} of {pool['replicas']} ready{others}")
+    if (states := [router["state"] for router in status["routers"]]) != ["ready"]:
+        parts.append(f"routers: {', '.join(states)}")
+    parts += [f"{each['id']}: {each['phase']}" for each in status["workers"] if each["phase"]]
+    return "; ".join(parts)

@@ -1,0 +1,187 @@
+"""The cluster's one decision maker. Events and a time go in, and `reconcile` gives the actions."""
+
+from collections import deque
+from dataclasses import dataclass
+
+from twinpool.cluster.control.actions import Action, GiveUp, Note, Publish, Stop
+from twinpool.cluster.control.autoscaler import Autoscaler
+from twinpool.cluster.control.policy import Policy
+from twinpool.cluster.control.pools import Member, Pools
+from twinpool.cluster.control.routers import Routers
+from twinpool.cluster.control.watchdog import Watchdog
+from twinpool.proto.fingerprint import Fingerprint, find_mismatch
+from twinpool.proto.pulse import RouterPulse, WorkerPulse
+from twinpool.proto.settings import POOLS, Directory
+
+_NUM_ENDINGS = 64
+_STALE_AFTER_S = 3.0
+
+
+@dataclass(frozen=True)
+class Ending:
+    at: float
+    id: str
+    pool: str  # or "router"
+    reason: str
+    is_failure: bool
+
+
+class Controller:
+    """An event about a process that it has already ended is ignored."""
+
+    def __init__(self, policy: Policy, now: float) -> None:
+        self.policy = policy
+        self._actions: list[Action] = []
+        self.pools = Pools(self._actions.append)
+        self.routers = Routers(self._actions.append)
+        self.autoscaler = Autoscaler(policy, now)
+        self._watchdog = Watchdog()
+        self._fingerprint: Fingerprint | None = None  # the first worker's, which all must match
+        self._has_served = False
+        self.directory = Directory(has_been_whole=False)
+        self.endings: deque[Ending] = deque(maxlen=_NUM_ENDINGS)
+
+    def set_policy(self, policy: Policy, now: float) -> None:
+        self.policy = policy
+        self.autoscaler.set_policy(policy, now)
+
+    def drain_worker(self, worker_id: str) -> None:
+        self.pools.members[worker_id].remove("it was drained")
+
+    def drain_node(self, node: str) -> None:
+        for member in self.pools.members.values():
+            if member.info.node == node:
+                member.remove(f"node {node} was drained")
+        self.place_anew()
+
+    def place_anew(self) -> None:
+        """The nodes that may be used have changed since the workers that wait were asked for."""
+        for member in self.pools.members.values():
+            if member.placed_at is None:
+                member.remove("the nodes that it may use changed")
+
+    def on_waiting(self, worker_id: str, shortfall: str) -> bool:
+        """Says whether this is news."""
+        member = self.pools.members.get(worker_id)
+        if member is None or member.info.phase == shortfall:
+            return False
+        member.update(phase=shortfall)
+        return True
+
+    def on_running(self, name: str, node: str, pid: int, now: float) -> None:
+        if member := self.pools.members.get(name):
+            member.placed_at = now
+            member.update(node=node, pid=pid, phase=None)
+            self._watchdog.on_progress(name)
+        elif router := self.routers.members.get(name):
+            router.pid = pid
+            self._watchdog.on_progress(name)
+
+    def on_progress(self, worker_id: str, phase: str) -> None:
+        if member := self.pools.members.get(worker_id):
+            member.update(phase=phase)
+            self._watchdog.on_progress(worker_id)
+
+    def on_worker_ready(
+        self, worker_id: str, address: str, fingerprint: Fingerprint, now: float
+    ) -> None:
+        if not (member := self.pools.members.get(worker_id)):
+            return
+        self._fingerprint = self._fingerprint or fingerprint
+        if mismatch := find_mismatch(self._fingerprint, fingerprint):
+            self.on_ended(worker_id, f"it cannot share KV with the others: {mismatch}", now)
+        elif not member.leaving_for:
+            member.ready_at = now
+            member.update(state="ready", address=address, phase=None)
+            self._watchdog.on_pulse(worker_id)
+            if member.placed_at is not None:
+                self.autoscaler.note_start(now - member.placed_at)
+
+    def on_worker_pulse(self, worker_id: str, pulse: WorkerPulse) -> None:
+        if member := self.pools.members.get(worker_id):
+            member.num_sequences = pulse.num_sequences
+            self._watchdog.on_pulse(worker_id, pulse)
+            self.autoscaler.note_capacity(worker_id, member.info.pool, pulse.capacity)
+
+    def on_router_ready(self, router_id: str, now: float) -> None:
+        if (router := self.routers.members.get(router_id)) and router.state == "starting":
+            router.state, router.ready_at, self._has_served = "ready", now, True
+
+    def on_router_pulse(self, router_id: str, pulse: RouterPulse, now: float) -> None:
+        if router := self.routers.members.get(router_id):
+            router.pulse, router.heard_at = pulse, now
+            self._watchdog.on_pulse(router_id)
+            self.autoscaler.demand.note(router_id, pulse.demand, now)
+
+    def on_ended(self, name: str, reason: str, now: float) -> None:
+        if member := self.pools.members.pop(name, None):
+            self.pools.backoffs[member.info.pool].on_failure(member.ready_at, now)
+            self._end(Ending(now, name, member.info.pool, reason, is_failure=True))
+        elif router := self.routers.members.pop(name, None):
+            if is_failure := router.state != "draining":
+                self.routers.backoff.on_failure(router.ready_at, now)
+            self._end(Ending(now, name, "router", reason, is_failure))
+
+    def reconcile(self, now: float) -> list[Action]:
+        """Call after events, and at least once a second."""
+        for name, reason in self._watchdog.find_frozen(self.policy.freeze_timeout_s, now).items():
+            self.on_ended(name, reason, now)
+        if not any(isinstance(action, GiveUp) for action in self._actions):
+            self._scale(now)
+            self.routers.resize(self.policy.num_routers, now)
+            self.pools.resize(self.autoscaler.sizes, self.policy, now)
+            for member in [each for each in self.pools.members.values() if self._may_go(each)]:
+                info = self.pools.members.pop(member.info.id).info
+                self._end(Ending(now, info.id, info.pool, member.leaving_for or "", False))
+            self._publish()
+        actions = self._actions.copy()
+        self._actions.clear()
+        return actions
+
+    @property
+    def is_whole(self) -> bool:
+        """Each pool has as many workers as are wanted, and all are ready."""
+        return all(
+            [m.info.state for m in self.pools.staying(pool)] == ["ready"] * size
+            for pool, size in self.autoscaler.sizes.items()
+        )
+
+    @property
+    def is_settled(self) -> bool:
+        routers = [each.state for each in self.routers.members.values()]
+        is_leaving = any(each.leaving_for for each in self.pools.members.values())
+        return self.is_whole and not is_leaving and routers == ["ready"] * self.policy.num_routers
+
+    def _scale(self, now: float) -> None:
+        if self.directory.has_been_whole:
+            is_informed = self.routers.are_all_heard(since=now - _STALE_AFTER_S)
+            self.autoscaler.decide(is_informed, now)
+        for decision in self.autoscaler.take_new_decisions():
+            self._actions.append(Note(str(decision)))
+
+    def _may_go(self, member: Member) -> bool:
+        if member.info.state != "draining":
+            return member.leaving_for is not None
+        since = member.draining_since
+        return since is not None and self.routers.have_let_go(member.info.id, since)
+
+    def _end(self, ending: Ending) -> None:
+        self._watchdog.forget(ending.id)
+        self.autoscaler.forget(ending.id)
+        self.endings.append(ending)
+        who = f"{ending.pool}{' worker' if ending.pool in POOLS else ''} {ending.id}"
+        if ending.is_failure and not (self._has_served and self.directory.has_been_whole):
+            self._actions.append(GiveUp(f"{who}: {ending.reason}"))
+        else:
+            self._actions += [Stop(ending.id), Note(f"Ended {who}: {ending.reason}")]
+
+    def _publish(self) -> None:
+        old, members = self.directory, self.pools.members.values()
+        workers = tuple(member.info for member in members)
+        has_been_whole = old.has_been_whole or self.is_whole
+        if (workers, has_been_whole) != (old.workers, old.has_been_whole):
+            self.directory = Directory(old.version + 1, workers, has_been_whole)
+            self._actions.append(Publish(self.directory))
+        for member in members:
+            if member.info.state == "draining" and member.draining_since is None:
+                member.draining_since = self.directory.version

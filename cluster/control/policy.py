@@ -1,0 +1,38 @@
+"""What the operator has asked of the controller. All of it may change while the cluster runs."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from twinpool.proto.settings import Disaggregation, Pool, Slo
+
+
+@dataclass(frozen=True)
+class PoolPolicy:
+    least: int
+    most: int
+    first: int | None = None  # the size to start at, if not `least`
+    gpus: float = 1.0  # for each worker; one on a CPU counts as 1
+
+    def clamp(self, size: int) -> int:
+        return min(max(size, self.least), self.most)
+
+
+@dataclass(frozen=True)
+class Policy:
+    pools: Mapping[Pool, PoolPolicy]
+    are_pools_alike: bool = True  # so that a worker can change pool in place
+    max_gpus: float = float("inf")
+    upscale_delay_s: float = 5.0
+    downscale_delay_s: float = 120.0
+    slo: Slo = Slo()  # noqa: RUF009
+    disaggregation: Disaggregation = "auto"
+    num_routers: int = 1
+    freeze_timeout_s: float = 20.0
+
+    def fits(self, sizes: Mapping[Pool, int]) -> bool:
+        gpus = sum(size * self.pools[pool].gpus for pool, size in sizes.items())
+        return gpus <= self.max_gpus + 1e-6
+
+
+def other_pool(pool: Pool) -> Pool:
+    return "decode" if pool == "prefill" else "prefill"

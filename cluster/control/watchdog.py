@@ -1,0 +1,61 @@
+"""Which processes are frozen: silent altogether, or still in a step that should long have ended."""
+
+from dataclasses import dataclass
+
+from twinpool.proto.pulse import WorkerPulse
+
+_START_PHASE_S = 1800.0  # loading a large model from a slow disk is one phase
+_SLOW_STEP = 10  # times its prediction
+_LONGEST_TICK_S = 2.0
+
+
+@dataclass
+class _Watch:
+    heard_at: float
+    is_ready: bool = False
+    step_number: int | None = None
+    step_seen_at: float = 0.0
+    step_s: float = 0.0
+
+
+class Watchdog:
+    """Its clock stops when its caller does, so a pause of the whole machine condemns nobody."""
+
+    def __init__(self) -> None:
+        self._watches: dict[str, _Watch] = {}
+        self._clock = 0.0
+        self._checked_at: float | None = None
+
+    def on_progress(self, name: str) -> None:
+        self._watches[name] = _Watch(self._clock)
+
+    def on_pulse(self, name: str, pulse: WorkerPulse | None = None) -> None:
+        watch = self._watches.setdefault(name, _Watch(self._clock))
+        watch.heard_at, watch.is_ready = self._clock, True
+        if not (pulse and pulse.step):
+            watch.step_number = None
+        elif pulse.step.number != watch.step_number:
+            watch.step_number, watch.step_seen_at = pulse.step.number, self._clock
+            watch.step_s = pulse.capacity.costs.of(pulse.step.work)
+
+    def forget(self, name: str) -> None:
+        self._watches.pop(name, None)
+
+    def find_frozen(self, timeout_s: float, now: float) -> dict[str, str]:
+        """Each with the reason. Call it at least once a second."""
+        if self._checked_at is not None:
+            self._clock += min(now - self._checked_at, _LONGEST_TICK_S)
+        self._checked_at = now
+        reasons = {name: self._diagnose(watch, timeout_s) for name, watch in self._watches.items()}
+        return {name: reason for name, reason in reasons.items() if reason}
+
+    def _diagnose(self, watch: _Watch, timeout_s: float) -> str | None:
+        silent_s = self._clock - watch.heard_at
+        if not watch.is_ready:
+            return f"its start froze for {silent_s:.0f} s" if silent_s > _START_PHASE_S else None
+        if silent_s > timeout_s:
+            return f"it froze: nothing was heard from it for {silent_s:.0f} s"
+        stuck_s = watch.heard_at - watch.step_seen_at
+        if watch.step_number is not None and stuck_s > timeout_s + _SLOW_STEP * watch.step_s:
+            return f"it froze: a step of about {watch.step_s:.2g} s ran for {stuck_s:.0f} s"
+        return None

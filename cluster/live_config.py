@@ -1,0 +1,105 @@
+"""The config of a running cluster, and which changes to it can be taken.
+
+A change is taken whole or not at all. It comes from the file being saved, or from `apply`.
+"""
+
+from copy import deepcopy
+from dataclasses import replace
+from fnmatch import fnmatch
+from typing import Any
+
+from twinpool.cluster.config import Config
+from twinpool.cluster.hardware import Hardware
+from twinpool.cluster.layout import Layout, lay_out
+from twinpool.cluster.load_config import Flags, setting_of, validate
+from twinpool.cluster.yaml_file import Document, KeyPath, parse_yaml
+from twinpool.proto.errors import StartupError
+from twinpool.workers.model.memory import check_host_memory
+
+_LIVE_KEYS = (
+    "slo.*",
+    "router.*",
+    "autoscaler.*",
+    "pools.*.*replicas",
+    "server.shutdown_grace_s",
+    "server.freeze_timeout_s",
+    "server.log_requests",
+)
+
+
+def is_live(key: KeyPath) -> bool:
+    return any(fnmatch(".".join(key), pattern) for pattern in _LIVE_KEYS)
+
+
+class LiveConfig:
+    def __init__(
+        self, document: Document, flags: Flags, layout: Layout, hardware: Hardware
+    ) -> None:
+        self.config = validate(document, flags)
+        self.layout = layout
+        self._hardware = hardware
+        self._flags = flags
+        self._first = self._saved = document
+
+    def save(self, data: bytes, path: str) -> None:
+        """A flag holds until the file changes the key that it overrode."""
+        document = parse_yaml(data, path)
+        old, new = self._saved.leaves(), document.leaves()
+        if missing := _cut_off_key(old, new, data):
+            raise StartupError(
+                f"{path} ends where {'.'.join(missing)} was, as if it were half written; "
+                "to give that key its default, set it to null"
+            )
+        self._change(document, {key for key in old | new if old.get(key) != new.get(key)})
+        self._saved = document
+
+    def apply(self, data: bytes, name: str) -> None:
+        """It need not repeat the keys that cannot change, and overrides the flag of any it has."""
+        given = parse_yaml(data, name)
+        document = deepcopy(given)
+        for key, value in self._first.leaves().items():
+            if value and not is_live(key) and key not in given.origins:
+                document.set(key, value, name)
+        self._change(document, set(given.leaves()))
+
+    def _change(self, document: Document, stated: set[KeyPath]) -> None:
+        flags = {
+            key: flag
+            for key, flag in self._flags.items()
+            if not is_live(key) or stated.isdisjoint(setting_of(key))
+        }
+        config = validate(document, flags)
+        old, new = _leaves(self.config), _leaves(config)
+        if fixed := [key for key in new if new[key] != old[key] and not is_live(key)]:
+            names = ", ".join(map(".".join, fixed))
+            raise StartupError(
+                f"{document.origin(fixed[0])}: {names} cannot change without a restart"
+            )
+        try:
+            layout = lay_out(config, self.layout.router.checkpoint, self._hardware, self.layout)
+            for worker in layout.workers:
+                check_host_memory(worker)
+        except StartupError as error:
+            raise StartupError(f"{document.origin(())}: {error}") from None
+        router = replace(layout.router, port=self.layout.router.port)  # it may have been 0
+        self.config, self.layout, self._flags = config, replace(layout, router=router), flags
+
+
+def _leaves(config: Config) -> dict[KeyPath, Any]:
+    return Document(config.model_dump()).leaves()
+
+
+def _cut_off_key(old: dict[KeyPath, Any], new: dict[KeyPath, Any], data: bytes) -> KeyPath | None:
+    """YAML that is cut short is often still YAML: the first keys of the last, and no more."""
+    if not new:
+        return None
+    *whole, last = new
+    keys = list(old)
+    if keys[: len(whole)] != whole or len(keys) == len(whole):
+        return None
+    in_its_place = keys[len(whole)]
+    is_blank = data.rstrip(b"\0\r\n \t").endswith(b":")
+    if is_blank and in_its_place[: len(last)] == last and old.get(last, "") is not None:
+        return in_its_place
+    rest = keys[len(whole) + 1 :] if last == in_its_place else []
+    return next((key for key in rest if old[key]), None)

@@ -1,0 +1,113 @@
+"""What an operator can do to a running cluster: save its file, apply another, drain something."""
+
+import asyncio
+from collections.abc import Callable
+from functools import partial
+from time import monotonic
+from typing import Any, Protocol
+
+from twinpool.cluster.control.controller import Controller
+from twinpool.cluster.display import Display
+from twinpool.cluster.file_watch import POLL_S, FileWatch
+from twinpool.cluster.live_config import LiveConfig
+from twinpool.cluster.overview import Change, control_status
+from twinpool.proto.errors import StartupError
+from twinpool.router.control_plane import Apply, Drain, Question, Refusal
+
+
+class Nodes(Protocol):
+    def nodes(self) -> set[str]: ...
+
+    def avoided_nodes(self) -> list[str]: ...
+
+    def avoid(self, node: str) -> None: ...
+
+    def allow(self, node: str) -> None: ...
+
+
+class Operations:
+    def __init__(
+        self,
+        live: LiveConfig,
+        watch: FileWatch | None,
+        controller: Controller,
+        nodes: Nodes,
+        display: Display,
+        on_config: Callable[[], None],
+    ) -> None:
+        self._live = live
+        self._watch = watch
+        self._controller = controller
+        self._nodes = nodes
+        self._display = display
+        self._on_config = on_config
+        self._taken = Change(f"file {watch.path}" if watch else "the command line", monotonic())
+        self._refused: Change | None = None
+        self._is_closed = False
+
+    def close(self) -> None:
+        self._is_closed = True
+
+    def status(self) -> dict[str, Any]:
+        drained = self._nodes.avoided_nodes()
+        return control_status(self._controller, self._taken, self._refused, drained)
+
+    def perform(self, question: Question) -> Refusal | None:
+        match question:
+            case Apply() | Drain() if self._is_closed:
+                return Refusal(503, "the server is shutting down")
+            case Apply(data, name):
+                return self._change(f"apply {name}", lambda: self._live.apply(data, name))
+            case Drain(target, undo):
+                return self._undo_drain(target) if undo else self._drain(target)
+        return None
+
+    async def watch_file(self) -> None:
+        while (watch := self._watch) and not self._is_closed:
+            source = f"file {watch.path}"
+            try:
+                data = await asyncio.to_thread(watch.poll)
+            except StartupError as error:
+                self._refuse(source, error)
+            else:
+                if data is not None and not self._is_closed:
+                    self._change(source, partial(self._live.save, data, str(watch.path)))
+            await asyncio.sleep(POLL_S)
+
+    def _change(self, source: str, take: Callable[[], None]) -> Refusal | None:
+        try:
+            take()
+        except StartupError as error:
+            return self._refuse(source, error)
+        self._taken, self._refused = Change(source, monotonic()), None
+        self._display.note(f"The config is now that of {source}")
+        self._on_config()
+        return None
+
+    def _refuse(self, source: str, error: StartupError) -> Refusal:
+        self._refused = Change(source, monotonic(), str(error))
+        self._display.note(f"The config was not changed: {error}")
+        return Refusal(400, str(error))
+
+    def _drain(self, target: str) -> Refusal | None:
+        workers, nodes = self._controller.pools.members, self._nodes.nodes()
+        if target in workers:
+            self._controller.drain_worker(target)
+        elif target not in nodes:
+            known = ", ".join([*workers, *sorted(nodes)])
+            return Refusal(404, f"there is no worker or node {target!r}; there are {known}")
+        elif nodes == {target}:
+            return Refusal(409, f"{target} is the only node, so its work has nowhere to go")
+        else:
+            self._nodes.avoid(target)
+            self._controller.drain_node(target)
+        self._display.note(f"Draining {target}")
+        return None
+
+    def _undo_drain(self, node: str) -> Refusal | None:
+        if node not in self._nodes.avoided_nodes():
+            return Refusal(404, f"{node!r} is not a drained node")
+        self._nodes.allow(node)
+        self._controller.place_anew()
+        self._display.note(f"Node {node} takes workers again")
+        return None

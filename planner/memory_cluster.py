@@ -1,0 +1,186 @@
+"""A whole cluster in memory: the real controller, with what `cluster/supervisor.py` does for it."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import count
+
+from twinpool.cluster.control import actions
+from twinpool.cluster.control.controller import Controller
+from twinpool.cluster.control.policy import Policy
+from twinpool.planner.memory_router import MemoryRouter
+from twinpool.planner.memory_worker import BlankModel, MemoryWorker, Model
+from twinpool.planner.network import Network
+from twinpool.planner.virtual_time import Event, Lane
+from twinpool.proto.cost import StepCosts
+from twinpool.proto.errors import StartupError
+from twinpool.proto.pulse import ROUTER_PULSE_S, WORKER_PULSE_S
+from twinpool.proto.settings import Pool, RouterSettings, WorkerSettings
+from twinpool.router.actions import Action
+
+_RECONCILE_S = 0.5
+_ROUTER_START_S = 1.0
+
+
+@dataclass(frozen=True)
+class Site:
+    """What a cluster runs on, and what its processes are started with."""
+
+    router: RouterSettings
+    workers: Mapping[Pool, WorkerSettings]
+    costs: StepCosts
+    start_s: float = 0.0
+    nodes: tuple[int, ...] = (1024,)  # how many workers each has room for
+    new_model: Callable[[WorkerSettings], Model] = BlankModel
+
+
+class MemoryCluster:
+    def __init__(
+        self, network: Network, site: Site, policy: Policy, listener: Callable[[Action], None]
+    ) -> None:
+        self.clock = network.clock
+        self.controller = Controller(policy, self.clock.now)
+        self.workers: dict[str, MemoryWorker] = {}  # those that are ready, until they are stopped
+        self.routers: dict[str, MemoryRouter] = {}
+        self.worker_seconds = 0.0  # of all that have had a place, whatever their state
+        self._network = network
+        self._site = site
+        self._listener = listener
+        self._room = {f"node{index}": size for index, size in enumerate(site.nodes)}
+        self._places: dict[str, str] = {}  # each worker's node
+        self._unplaced: list[str] = []
+        self._lanes: dict[str, list[Lane]] = {}  # by process
+        self._first_attempt_ids = count(1, 1 << 32)
+        self._counted_to = self.clock.now
+        Lane(self.clock).repeat(self.reconcile, _RECONCILE_S)
+
+    @property
+    def open_routers(self) -> list[MemoryRouter]:
+        members = self.controller.routers.members
+        return [
+            router
+            for name, router in self.routers.items()
+            if router.is_alive and name in members and members[name].state == "ready"
+        ]
+
+    def apply(self, policy: Policy) -> None:
+        self.controller.set_policy(policy, self.clock.now)
+        for name, router in self.routers.items():
+            self._tell(name, partial(router.dispatcher.retune, self._router_settings()))
+        for name in self.workers:
+            self._retune(name)
+
+    def drain_node(self, node: str) -> None:
+        self._room[node] = 0
+        self.controller.drain_node(node)
+
+    def kill(self, name: str) -> None:
+        self._halt(name)
+        on_ended = partial(self.controller.on_ended, name, "its process died")
+        self.clock.after(self._network.delay_s(0), lambda: on_ended(self.clock.now))
+
+    def reconcile(self) -> None:
+        self.worker_seconds += len(self._places) * (self.clock.now - self._counted_to)
+        self._counted_to = self.clock.now
+        for action in self.controller.reconcile(self.clock.now):
+            self._perform(action)
+        for worker_id in self._unplaced.copy():
+            self._place(worker_id)
+
+    def _perform(self, action: actions.Action) -> None:
+        match action:
+            case actions.StartWorker(worker_id):
+                self._unplaced.append(worker_id)
+            case actions.ChangePool(worker_id):
+                self._retune(worker_id)
+            case actions.StartRouter(router_id):
+                self._lane(router_id).post(partial(self._open_router, router_id), _ROUTER_START_S)
+            case actions.RetireRouter(router_id):
+                self._lane(router_id).repeat(partial(self._end_if_idle, router_id), _RECONCILE_S)
+            case actions.Stop(name):
+                self._stop(name)
+            case actions.Publish(directory):
+                for name, router in self.routers.items():
+                    self._tell(name, partial(router.set_directory, directory))
+            case actions.GiveUp(reason):
+                raise StartupError(reason)
+
+    def _place(self, worker_id: str) -> None:
+        taken = list(self._places.values())
+        node = next((name for name, size in self._room.items() if taken.count(name) < size), None)
+        if node is None:
+            self.controller.on_waiting(worker_id, "waiting for a node with room")
+            return
+        self._unplaced.remove(worker_id)
+        self._places[worker_id] = node
+        self.controller.on_running(worker_id, node, 0, self.clock.now)
+        self._lane(worker_id).post(partial(self._open_worker, worker_id), self._site.start_s)
+
+    def _open_worker(self, name: str) -> None:
+        if (settings := self._worker_settings(name)) is None:
+            return
+        model = self._site.new_model(settings)
+        worker = MemoryWorker(self._network, name, settings, model, self._site.costs)
+        self.workers[name] = worker
+        self.controller.on_worker_ready(name, name, worker.fingerprint, self.clock.now)
+        pulses = self._lane(name, ("pulses", name))
+
+        def beat() -> None:
+            worker.tick()
+            pulses.post(partial(self.controller.on_worker_pulse, name, worker.engine.pulse()))
+
+        self._lane(name).repeat(beat, WORKER_PULSE_S)
+
+    def _open_router(self, name: str) -> None:
+        settings, first_id = self._router_settings(), next(self._first_attempt_ids)
+        router = MemoryRouter(self._network, name, settings, first_id, self._listener)
+        self.routers[name] = router
+        router.set_directory(self.controller.directory)
+        pulses = self._lane(name, ("pulses", name))
+
+        def beat() -> None:
+            router.tick()
+            pulse = router.dispatcher.pulse(self.clock.now)
+            pulses.post(lambda: self.controller.on_router_pulse(name, pulse, self.clock.now))
+            if router.dispatcher.is_warm:
+                self.controller.on_router_ready(name, self.clock.now)
+
+        self._lane(name).repeat(beat, ROUTER_PULSE_S)
+
+    def _end_if_idle(self, router_id: str) -> None:
+        if router_id not in self.routers or not self.routers[router_id].dispatcher.num_choices:
+            self.kill(router_id)
+
+    def _retune(self, name: str) -> None:
+        if (worker := self.workers.get(name)) and (settings := self._worker_settings(name)):
+            self._tell(name, lambda: worker.handle(partial(worker.engine.retune, settings)))
+
+    def _stop(self, name: str) -> None:
+        self._halt(name)
+        for registry in (self.workers, self.routers, self._places, self._lanes):
+            registry.pop(name, None)
+        if name in self._unplaced:
+            self._unplaced.remove(name)
+
+    def _halt(self, name: str) -> None:
+        for lane in self._lanes.get(name, ()):
+            lane.close()
+        if process := self.workers.get(name) or self.routers.get(name):
+            process.kill()
+
+    def _tell(self, name: str, event: Event) -> None:
+        """Calls to one process arrive in order, as Ray's do."""
+        self._lanes[name][0].post(event, self._network.delay_s(0))
+
+    def _lane(self, name: str, *tags: tuple[str, str]) -> Lane:
+        self._lanes.setdefault(name, []).append(Lane(self.clock, ("process", name), *tags))
+        return self._lanes[name][-1]
+
+    def _router_settings(self) -> RouterSettings:
+        policy = self.controller.policy
+        return replace(self._site.router, slo=policy.slo, disaggregation=policy.disaggregation)
+
+    def _worker_settings(self, worker_id: str) -> WorkerSettings | None:
+        if member := self.controller.pools.members.get(worker_id):
+            return replace(self._site.workers[member.info.pool], slo=self.controller.policy.slo)
+        return None

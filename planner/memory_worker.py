@@ -1,0 +1,165 @@
+"""A real engine, with what `workers/service.py` does for it done in memory."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Protocol
+
+from twinpool.planner.network import End, Network, Stream
+from twinpool.planner.virtual_time import Event, Lane
+from twinpool.proto import worker_pb2 as pb
+from twinpool.proto.cost import StepCosts, Work
+from twinpool.proto.fingerprint import fingerprint
+from twinpool.proto.settings import WorkerSettings
+from twinpool.workers.engine import outbox
+from twinpool.workers.engine.engine import Engine
+from twinpool.workers.engine.step import Plan, Sample, StepResult
+
+_CALIBRATION = [(1, 0, 1), (1, 2000, 1), (16, 0, 1), (1, 0, 8), (1, 0, 64), (1, 2000, 64)]
+
+
+class Model(Protocol):
+    def run(self, plan: Plan) -> StepResult: ...
+
+
+class BlankModel:
+    """For when only time matters: every token is 0."""
+
+    def __init__(self, settings: WorkerSettings) -> None:
+        self._bytes_per_token = settings.checkpoint.shape.kv_bytes_per_token
+
+    def run(self, plan: Plan) -> StepResult:
+        token = [Sample(0)]
+        sizes = ((span.end - span.start) * self._bytes_per_token for span in plan.gathers)
+        return StepResult({c.seq_id: token for c in plan.chunks if c.draw}, (*map(bytes, sizes),))
+
+
+def calibrate(engine: Engine, costs: StepCosts) -> None:
+    works = [Work.of_chunks([(start, n, n == 1)] * seqs) for seqs, start, n in _CALIBRATION]
+    engine.step_model.calibrate([(work, costs.of(work)) for work in works * 3])
+
+
+class MemoryWorker:
+    def __init__(
+        self,
+        network: Network,
+        worker_id: str,
+        settings: WorkerSettings,
+        model: Model,
+        costs: StepCosts,
+    ) -> None:
+        """`costs` is what its steps really take. Its address is its id."""
+        self.id = worker_id
+        self.model = model
+        self.step_s: Callable[[Work], float] = costs.of
+        self.fingerprint = fingerprint(settings, "float16")
+        self.engine = Engine(worker_id, settings, self.fingerprint, settings.engine.num_blocks or 1)
+        calibrate(self.engine, costs)
+        self.plan: Plan | None = None
+        self._network = network
+        self._clock = network.clock
+        self._steps = Lane(network.clock, ("steps", worker_id), ("process", worker_id))
+        self._routers: dict[str, tuple[Stream, Callable[[pb.Report], None]]] = {}
+        self._outgoing: dict[int, tuple[Stream, MemoryWorker]] = {}
+        self._incoming: dict[int, tuple[Stream, MemoryWorker]] = {}
+        network.listeners[worker_id] = self
+
+    @property
+    def is_alive(self) -> bool:
+        return self._network.listeners.get(self.id) is self
+
+    def kill(self) -> None:
+        self._steps.close()
+        self._network.hang_up(self.id)
+
+    def handle(self, event: Event) -> None:
+        """Let something happen to the engine, and do what follows."""
+        if self.is_alive:
+            event()
+            self._flush()
+            if not self._steps.events:
+                self._steps.post(self._start_step)
+
+    def tick(self) -> None:
+        self.handle(lambda: self.engine.tick(self._clock.now))
+
+    def on_hello(
+        self, router_id: str, stream: Stream, deliver: Callable[[pb.Report], None]
+    ) -> None:
+        if router_id not in self._routers:
+            self._routers[router_id] = stream, deliver
+            self.handle(partial(self.engine.attach, router_id))
+        elif stream in self._network.streams:
+            stream.cut()  # its last stream has not been seen to end yet
+
+    def on_command(self, router_id: str, stream: Stream, command: pb.Command) -> None:
+        if self._is_attached(router_id, stream):
+            self.handle(lambda: self.engine.on_command(router_id, command, self._clock.now))
+
+    def on_hang_up(self, router_id: str, stream: Stream) -> None:
+        if self._is_attached(router_id, stream):
+            del self._routers[router_id]
+            self.handle(partial(self.engine.detach, router_id))
+
+    def _is_attached(self, router_id: str, stream: Stream) -> bool:
+        return router_id in self._routers and self._routers[router_id][0] is stream
+
+    def _start_step(self) -> None:
+        self.plan = plan = self.engine.plan(self._clock.now)
+        if plan:
+            seconds = self.step_s(plan.work) if plan.chunks else 0
+            self._steps.post(partial(self._finish_step, plan), seconds)
+        self._flush()
+
+    def _finish_step(self, plan: Plan) -> None:
+        result, self.plan = self.model.run(plan), None
+        if self.is_alive:
+            self.engine.apply(plan, result, self._clock.now)
+            self._flush()
+            waits_for_resume = plan.scatters and self.engine.receiver.has_parked
+            self._steps.post(
+                self._start_step, 3 * self._network.delay_s(0) * bool(waits_for_resume)
+            )
+
+    def _flush(self) -> None:
+        for action in self.engine.take_actions():
+            match action:
+                case outbox.SendReport(router_id, report):
+                    stream, deliver = self._routers[router_id]
+                    stream.reply(partial(deliver, report))
+                case outbox.OpenTransfer(seq_id, address, offer):
+                    self._open(seq_id, address, offer)
+                case outbox.SendFrame(seq_id, frame) if seq_id in self._outgoing:
+                    stream, peer = self._outgoing[seq_id]
+                    stream.send(partial(peer._on_frame, seq_id, frame), len(frame.data))
+                case outbox.CloseTransfer(seq_id) if seq_id in self._outgoing:
+                    self._outgoing.pop(seq_id)[0].close()
+                case outbox.SendReceipt(seq_id, receipt) if seq_id in self._incoming:
+                    stream, peer = self._incoming[seq_id]
+                    stream.reply(partial(peer._on_receipt, seq_id, receipt))
+
+    def _open(self, seq_id: int, address: str, offer: pb.Offer) -> None:
+        def on_broken(reason: str) -> Event:
+            return lambda: self.handle(partial(self.engine.sender.on_broken, seq_id, reason))
+
+        if peer := self._network.listeners.get(address):
+            ours = End(self.id, "receipts", on_broken("connection reset"))
+            theirs = End(peer.id, "frames", partial(peer._on_closed, seq_id))
+            stream = Stream(self._network, seq_id, ours, theirs)
+            self._outgoing[seq_id] = stream, peer
+            stream.send(partial(peer._on_offer, offer, stream, self))
+        else:
+            Lane(self._clock, ("process", self.id)).post(on_broken("connection refused"))
+
+    def _on_offer(self, offer: pb.Offer, stream: Stream, sender: "MemoryWorker") -> None:
+        self._incoming[offer.request.seq_id] = stream, sender
+        self.handle(lambda: self.engine.receiver.on_offer(offer, self._clock.now))
+
+    def _on_frame(self, seq_id: int, frame: pb.Frame) -> None:
+        self.handle(lambda: self.engine.receiver.on_frame(seq_id, frame, self._clock.now))
+
+    def _on_closed(self, seq_id: int) -> None:
+        self._incoming.pop(seq_id, None)
+        self.handle(partial(self.engine.receiver.on_closed, seq_id))
+
+    def _on_receipt(self, seq_id: int, receipt: pb.Receipt) -> None:
+        self.handle(lambda: self.engine.sender.on_receipt(seq_id, receipt, self._clock.now))

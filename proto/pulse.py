@@ -1,0 +1,53 @@
+"""What workers and routers tell the controller, about once a second. Silence means a freeze."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from twinpool.proto.cost import NO_WORK, StepCosts, Work
+
+WORKER_PULSE_S = 1.0
+ROUTER_PULSE_S = 0.5
+
+
+class Capacity(NamedTuple):
+    costs: StepCosts
+    num_slots: int
+    num_kv_tokens: int
+
+
+class StepInFlight(NamedTuple):
+    number: int
+    work: Work
+
+
+@dataclass(frozen=True)
+class WorkerPulse:
+    capacity: Capacity
+    num_sequences: int = 0
+    step: StepInFlight | None = None
+
+
+class Flow(NamedTuple):
+    """Work that has come in, wherever it was then placed. A prompt counts as one step."""
+
+    prompts: Work = NO_WORK  # those that belong in the prefill pool
+    short_prompts: Work = NO_WORK  # those that belong where they are decoded
+    expected: Work = NO_WORK  # answers, counted as they arrive and corrected as they end
+    written: Work = NO_WORK  # the same answers, counted as they are written
+
+
+@dataclass(frozen=True)
+class Demand:
+    seconds: float  # since the last, which is what `flow` covers
+    flow: Flow = Flow()  # noqa: RUF009
+    backlog: Work = NO_WORK  # of prompts, now
+    backlog_target_s: float = 0.0  # the sum of their TTFT targets
+    streams: Work = NO_WORK  # a step of all that have had a first token
+    num_choices: int = 0
+
+
+@dataclass(frozen=True)
+class RouterPulse:
+    directory_version: int
+    workers_in_use: frozenset[str]
+    demand: Demand

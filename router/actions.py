@@ -1,0 +1,52 @@
+"""What a dispatcher wants done. Whoever drives it takes these and does the I/O."""
+
+from dataclasses import dataclass
+
+from twinpool.proto import worker_pb2 as pb
+from twinpool.router.choice import Choice, Route
+from twinpool.router.errors import ApiError
+
+
+@dataclass(frozen=True, slots=True)
+class Send:
+    worker_id: str
+    command: pb.Command
+
+
+@dataclass(frozen=True, slots=True)
+class Deliver:
+    choice: Choice
+    output: pb.Output
+    gap_s: float | None  # since its last tokens
+
+
+@dataclass(frozen=True, slots=True)
+class Fail:
+    choice: Choice
+    error: ApiError
+
+
+@dataclass(frozen=True, slots=True)
+class Placed:
+    route: Route
+
+
+@dataclass(frozen=True, slots=True)
+class Moved:
+    """It goes on elsewhere with its KV, after a hand-off or a move."""
+
+    choice: Choice
+
+
+@dataclass(frozen=True, slots=True)
+class Rebuilt:
+    choice: Choice
+    reason: str
+
+
+@dataclass(frozen=True, slots=True)
+class PlaceSoon:
+    """Call `place_some`, after whatever else is waiting to be done."""
+
+
+Action = Send | Deliver | Fail | Placed | Moved | Rebuilt | PlaceSoon

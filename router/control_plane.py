@@ -1,0 +1,42 @@
+"""What a router asks of the controller, which alone sees every router and can change the pools."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Any
+
+from twinpool.router.tally import Tally
+
+
+@dataclass(frozen=True)
+class GetOverview:
+    pass
+
+
+@dataclass(frozen=True)
+class Apply:
+    data: bytes  # a config file
+    name: str
+
+
+@dataclass(frozen=True)
+class Drain:
+    target: str  # a worker's id, or a node's address
+    undo: bool = False
+
+
+@dataclass(frozen=True)
+class Overview:
+    """The answer to every question that is not refused."""
+
+    tally: Tally  # of all routers, dead ones included
+    status: dict[str, Any]  # the controller's part of `/admin/status`
+
+
+@dataclass(frozen=True)
+class Refusal:
+    status: int
+    message: str
+
+
+Question = GetOverview | Apply | Drain
+Ask = Callable[[Question], Awaitable[Overview | Refusal]]

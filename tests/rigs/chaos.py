@@ -1,0 +1,252 @@
+"""A seed picks a cluster in memory, its traffic and its faults. Then all heals, and must drain.
+
+The checks keep their own record of what each client is owed, and trust nothing in the router.
+"""
+
+from collections import Counter
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+from tests.rigs.fake_model import CHECKPOINT, COSTS, FakeModel, expected_output, fake_settings
+from tests.rigs.steered_cluster import assert_clean
+from twinpool.cluster.control.policy import Policy, PoolPolicy
+from twinpool.planner.memory_cluster import MemoryCluster, Site
+from twinpool.planner.memory_router import MemoryRouter
+from twinpool.planner.network import Network
+from twinpool.planner.virtual_time import Clock
+from twinpool.proto.sampling import SamplingParams
+from twinpool.proto.settings import POOLS, RouterSettings
+from twinpool.router import actions
+from twinpool.router.choice import Choice, Prompt
+
+POISON = 511  # a worker dies when it samples for a sequence that holds this token
+_SHARED_PREFIX = list(range(100, 124))
+_STORM_S = 10
+_HEALING_S = 600
+
+
+@dataclass
+class Owed:
+    router: MemoryRouter
+    tokens: list[int]
+    received: list[int] = field(default_factory=list)
+    ending: str | None = None
+
+
+class PoisonableModel(FakeModel):
+    def __init__(self, settings, die):
+        super().__init__(settings)
+        self._die = die
+
+    def run(self, plan):
+        result = super().run(plan)
+        if any(c.draw and POISON in self._read(c.block_ids, 0, 1) for c in plan.chunks):
+            self._die(self)
+        return result
+
+
+class Chaos:
+    def __init__(self, seed):
+        self.clock = Clock(seed)
+        self.draw = draw = self.clock.random
+        self.owed = {}
+        self.seen = Counter()  # of things that happened, to show that the seeds reach them
+        self.num_upsets = 0  # faults that may cost an attempt
+        self.is_poisoned = False
+        latency_s = draw.choice([0, 0.001, 0.02])
+        self.network = Network(self.clock, lambda size: latency_s * (draw.random() + size / 64))
+        self.site = Site(
+            RouterSettings(CHECKPOINT, "fake", 4096),
+            {pool: self._settings() for pool in POOLS},
+            replace(COSTS, step_s=draw.choice([0.005, 0.03, 0.1])),
+            start_s=draw.choice([0, 1, 4]),
+            nodes=(draw.randint(0, 3), 2, 6),
+            new_model=partial(PoisonableModel, die=self._die_of_poison),
+        )
+        first = self.site.workers["prefill"].engine
+        self._are_alike = draw.random() < 0.7
+        if self._are_alike:
+            same = {key: getattr(first, key) for key in ("block_size", "num_blocks")}
+            decode = self.site.workers["decode"]
+            self.site.workers["decode"] = replace(decode, engine=replace(decode.engine, **same))
+        policy = self._policy()
+        self.cluster = MemoryCluster(self.network, self.site, policy, self._hear)
+        self.controller = self.cluster.controller
+
+    def run(self):
+        draw, clock = self.draw, self.clock
+        while not self.cluster.open_routers:
+            clock.run_to(clock.now + 0.5)
+        changes = [self._cancel, self._resize, self._drain_worker, self._drain_node]
+        upsets = [self._kill, self._freeze, self._stall, self._cut, self._slow_down, self._poison]
+        faults = draw.sample(changes, 3) + draw.sample(upsets, draw.choice([0, 1, 2, 6]))
+        for _ in range(draw.randint(1, 12)):
+            clock.after(draw.uniform(0, _STORM_S), draw.choice(faults))
+        for _ in range(draw.randint(2, 10)):
+            burst_s = draw.uniform(0, _STORM_S)
+            for _ in range(draw.randint(1, 5)):
+                clock.after(burst_s + draw.random() ** 4, self._submit)
+        calm_at = clock.now + _STORM_S + 1
+        while clock.now < calm_at or not self._has_healed():
+            clock.run_to(clock.now + 1)
+            self._check_blocks()
+            assert clock.now < calm_at + _HEALING_S, "the cluster never drained and healed"
+        clock.run_to(clock.now + 1)
+        while not self._has_healed():
+            clock.run_to(clock.now + 1)
+            assert clock.now < calm_at + _HEALING_S, "the cluster did not stay healed"
+        assert_clean(self.network, self.cluster.routers.values(), self.cluster.workers.values())
+        self.seen.update(ending.reason[:9] for ending in self.controller.endings)
+        return self.seen
+
+    # What the seed picks
+
+    def _settings(self):
+        draw = self.draw
+        block_size = draw.choice([2, 4, 8])
+        return fake_settings(
+            transfer_timeout_s=4,
+            block_size=block_size,
+            num_blocks=draw.choice([96, 160, 1024]) // block_size,
+            max_num_seqs=draw.choice([1, 3, 16]),
+            max_num_batched_tokens=draw.choice([4, 16, 64]),
+            enable_prefix_caching=draw.random() < 0.8,
+        )
+
+    def _policy(self):
+        draw, pools = self.draw, {}
+        for pool in POOLS:
+            least = draw.randint(0, 2)
+            most = least + draw.choice([0, 0, 2])
+            pools[pool] = PoolPolicy(least, max(most, pool == "decode"))
+        return Policy(
+            pools,
+            self._are_alike,
+            max_gpus=draw.choice([4, 8]),
+            upscale_delay_s=draw.choice([0, 2]),
+            downscale_delay_s=draw.choice([0, 3]),
+            disaggregation=draw.choice(["auto", "always", "always", "never"]),
+            num_routers=draw.choice([1, 1, 2, 3]),
+            freeze_timeout_s=5,
+        )
+
+    def _submit(self, first_tokens=()):
+        draw = self.draw
+        if not self.cluster.open_routers:
+            return
+        router = draw.choice(self.cluster.open_routers)
+        ids = _SHARED_PREFIX[: draw.randint(0, 24)] + draw.choices(range(9), k=draw.randint(1, 16))
+        prompt, priority = Prompt([*first_tokens, *ids]), draw.choice([0, 0, -1])
+        params = SamplingParams(draw.randint(1, 50), stop_token_ids=(1, 2), seed=len(self.owed))
+        n = 1 if first_tokens else draw.choice([1, 1, 1, 3])
+        choices = [Choice(prompt, params, self.clock.now, index, priority) for index in range(n)]
+        for choice in choices:
+            tokens = expected_output(prompt.token_ids, params, choice.index)
+            self.owed[choice] = Owed(router, tokens)
+        router.submit([choices])
+
+    def _cancel(self):
+        if waiting := [choice for choice, owed in self.owed.items() if not owed.ending]:
+            choice = self.draw.choice(waiting)
+            self.owed[choice].ending = "cancelled"
+            self.owed[choice].router.cancel([choice])
+
+    def _resize(self):
+        self.cluster.apply(self._policy())
+
+    def _drain_worker(self):
+        if members := list(self.controller.pools.members):
+            self.controller.drain_worker(self.draw.choice(members))
+
+    def _drain_node(self):
+        self.cluster.drain_node(self.draw.choice(["node0", "node1"]))
+
+    def _victim(self):
+        self.num_upsets += 1
+        return self.draw.choice([*self.cluster.workers] * 3 + [*self.cluster.routers] or ["none"])
+
+    def _kill(self):
+        self.cluster.kill(self._victim())
+
+    def _freeze(self):
+        """For good: the whole process, or a worker's next step."""
+        victim = self._victim()
+        if victim in self.cluster.workers and self.draw.random() < 0.5:
+            self.cluster.workers[victim].step_s = lambda work: 1e9
+        else:
+            self.clock.held.add(("process", victim))
+
+    def _stall(self):
+        draw, victim = self.draw, self._victim()
+        kinds = ["process", "steps", "commands", "reports", "pulses"]
+        tag = draw.choice([(draw.choice(kinds), victim)] * 3 + ["frames", "receipts"])
+        self.clock.held.add(tag)
+        self.clock.after(draw.choice([0.3, 2, 8]), partial(self.clock.held.discard, tag))
+        self.num_upsets += 2  # it may outlast the deadlines of several attempts
+
+    def _cut(self):
+        """A transfer if there is one, as they are the shorter lived."""
+        streams = list(self.network.streams)
+        transfers = [stream for stream in streams if stream.callee.kind == "frames"]
+        if streams:
+            self.num_upsets += 1
+            self.draw.choice(transfers or streams).cut()
+
+    def _slow_down(self):
+        if workers := list(self.cluster.workers.values()):
+            self.draw.choice(workers).step_s = lambda work: 4 * self.site.costs.of(work)
+
+    def _poison(self):
+        if not self.is_poisoned:
+            self.is_poisoned = True
+            self._submit([POISON])
+
+    def _die_of_poison(self, model):
+        self.seen["poisoned"] += 1
+        self.cluster.kill(next(n for n, w in self.cluster.workers.items() if w.model is model))
+
+    # What must hold
+
+    def _hear(self, action):
+        self.seen[type(action).__name__] += 1
+        match action:
+            case actions.Deliver(choice, output):
+                owed = self.owed[choice]
+                owed.received += [token.id for token in output.tokens]
+                assert owed.ending is None, "a token after the end"
+                assert owed.received == owed.tokens[: len(owed.received)], "a wrong token"
+                assert bool(output.finish) == (owed.received == owed.tokens)
+                owed.ending = "finished" if output.finish else None
+            case actions.Fail(choice, error):
+                owed = self.owed[choice]
+                assert owed.ending is None, "a second ending"
+                owed.ending = "failed"
+                # Four workers must end under it. A poisonous request can account for just two.
+                bad_luck = self.num_upsets + 2 * self.is_poisoned >= 4
+                assert choice.prompt.token_ids[0] == POISON or bad_luck, error.message
+                assert error.status == 500, error.message
+            case actions.Rebuilt(_, reason) if not (self.num_upsets or self.is_poisoned):
+                assert reason == "it gave way to an older sequence"
+            case actions.Send(_, command):
+                self.seen[command.WhichOneof("kind")] += 1
+
+    def _check_blocks(self):
+        for worker in self.cluster.workers.values():
+            engine = worker.engine
+            holders = [*engine._roster.sequences.values(), *engine._in_flight.values()]
+            assert len({b for seq in holders for b in seq.block_ids}) == engine.load().blocks_held
+
+    def _has_healed(self):
+        cluster, policy = self.cluster, self.controller.policy
+        processes = [*cluster.workers.values(), *cluster.routers.values()]
+        names = {process.id for process in processes}
+        return (
+            all(owed.ending or not owed.router.is_alive for owed in self.owed.values())
+            and all(process.is_alive for process in processes)
+            and not any(isinstance(tag, str) or tag[1] in names for tag in self.clock.held)
+            and len(cluster.open_routers) == len(cluster.routers) == policy.num_routers
+            and all(len(r.dispatcher.workers) == len(cluster.workers) for r in cluster.open_routers)
+            and not any(worker.plan for worker in cluster.workers.values())
+            and self.controller.is_whole
+            and len(self.controller.pools.members) == sum(p.least for p in policy.pools.values())
+        )

@@ -1,0 +1,157 @@
+"""One router and its workers in memory, with the test in the controller's place.
+
+Messages take no time, and a seed decides which of the things that could happen next does.
+"""
+
+from collections import Counter, defaultdict
+from dataclasses import replace
+
+from tests.rigs.fake_model import CHECKPOINT, FREE, FakeModel, expected_output
+from twinpool.planner.memory_router import MemoryRouter
+from twinpool.planner.memory_worker import MemoryWorker
+from twinpool.planner.network import Network
+from twinpool.planner.virtual_time import Clock
+from twinpool.proto import worker_pb2 as pb
+from twinpool.proto.sampling import SamplingParams
+from twinpool.proto.settings import Directory, RouterSettings, WorkerInfo
+from twinpool.router import actions
+from twinpool.router.choice import Choice, Prompt
+from twinpool.router.worker_view import StreamCount
+from twinpool.workers.engine.outbox import SendFrame, SendReport
+
+
+class Node(MemoryWorker):
+    """It keeps a record of what it has done."""
+
+    def __init__(self, network, worker_id, settings, costs):
+        super().__init__(network, worker_id, settings, FakeModel(settings), costs)
+        self.plans, self.totals, self.num_tokens_sent = [], Counter(), 0
+        run, take_actions = self.model.run, self.engine.take_actions
+        self.model.run = lambda plan: self.plans.append(plan) or run(plan)
+        self.engine.take_actions = lambda: self._note(take_actions())
+
+    def _note(self, actions):
+        for action in actions:
+            if isinstance(action, SendReport):
+                self.totals.update({f.name: n for f, n in action.report.counts.ListFields()})
+            elif isinstance(action, SendFrame):
+                self.num_tokens_sent += action.frame.end - action.frame.start
+        return actions
+
+
+class SteeredCluster:
+    def __init__(self, seed=0, mode="always", **router):
+        self.clock = Clock(seed)
+        self.network = Network(self.clock)
+        self.settings = RouterSettings(CHECKPOINT, "fake", 4096, disaggregation=mode, **router)
+        self.router = MemoryRouter(self.network, "router", self.settings, 1, self._hear)
+        self.dispatcher = self.router.dispatcher
+        self.nodes, self._infos = {}, {}
+        self.received = defaultdict(list)
+        self.endings = Counter()
+        self.errors = {}
+        self.rebuilds = []
+        self.moves = Counter()
+        self._cancelled = set()
+
+    @property
+    def now(self):
+        return self.clock.now
+
+    @property
+    def num_tokens_sent(self):
+        return sum(node.num_tokens_sent for node in self.nodes.values())
+
+    def stall(self, *tags):
+        """These, and nothing else. `planner/network.py` lists the tags."""
+        self.clock.held = set(tags)
+
+    def add_worker(self, worker_id, pool, settings, costs=FREE):
+        """`costs` is what its steps really take on the virtual clock; by default no time at all."""
+        self.nodes[worker_id] = Node(self.network, worker_id, settings, costs)
+        self._infos[worker_id] = WorkerInfo(worker_id, pool, "ready", address=worker_id)
+        self.relabel(worker_id)
+        held = self.clock.held
+        self.stall(*held, *(("steps", name) for name in self.nodes))
+        self.run(until=lambda: worker_id in self.dispatcher.workers)
+        self.stall(*held)
+        return self.nodes[worker_id]
+
+    def relabel(self, worker_id, **changes):
+        self._infos[worker_id] = replace(self._infos[worker_id], **changes)
+        self.router.set_directory(Directory(1, tuple(self._infos.values())))
+
+    def submit(self, prompt_ids, max_tokens, n=1, priority=0, cache_salt="", **sampling):
+        self.clock.now += 1e-6
+        params = SamplingParams(max_tokens=max_tokens, **sampling)
+        prompt = Prompt(list(prompt_ids), cache_salt)
+        choices = [Choice(prompt, params, self.now, index, priority) for index in range(n)]
+        self.router.submit([choices])
+        self.received.update({choice: [] for choice in choices})
+        return choices[0]
+
+    def cancel(self, choice):
+        self._cancelled.add(choice)
+        self.router.cancel([choice])
+
+    def report(self, worker_id, **fields):
+        """Put words in a worker's mouth."""
+        report = pb.Report(load=self.dispatcher.workers[worker_id].load, **fields)
+        self.router.handle(lambda: self.dispatcher.on_report(worker_id, report, self.now))
+
+    def kill(self, worker_id):
+        self.nodes.pop(worker_id).kill()
+
+    def pass_time(self, seconds):
+        """In ticks of a second, with all that can happen between them."""
+        for _ in range(seconds):
+            self.run_to(self.now + 1)
+            self.router.tick()
+            for node in self.nodes.values():
+                node.tick()
+            self.run_to(self.now)
+
+    def run(self, until=lambda: False, limit=200_000):
+        for _ in range(limit):
+            if until() or not self.advance():
+                return
+        raise AssertionError("the cluster is busy and never finishes")
+
+    def run_to(self, time):
+        self.clock.run_to(time)
+
+    def advance(self):
+        return self.clock.advance()
+
+    def assert_right_and_clean(self):
+        for choice, tokens in self.received.items():
+            expected = expected_output(choice.prompt.token_ids, choice.params, choice.index)
+            if choice in self._cancelled or choice in self.errors:
+                assert tokens == expected[: len(tokens)]
+            else:
+                assert (tokens, self.endings[choice]) == (expected, 1)
+        assert_clean(self.network, [self.router], self.nodes.values())
+
+    def _hear(self, action):
+        match action:
+            case actions.Deliver(choice, output):
+                self.received[choice] += [token.id for token in output.tokens]
+                self.endings[choice] += bool(output.finish)
+            case actions.Fail(choice, error):
+                self.errors[choice] = error
+            case actions.Rebuilt(_, reason):
+                self.rebuilds.append(reason)
+            case actions.Moved(choice):
+                self.moves[choice] += 1
+
+
+def assert_clean(network, routers, workers):
+    assert not [each.name for each in network.streams if each.callee.kind == "frames"]
+    for worker in workers:
+        load = worker.engine.load()
+        assert (load.running, load.waiting, load.blocks_held) == (0, 0, 0)
+        for router in routers:
+            view = router.dispatcher.workers[worker.id]
+            assert (view.load, view.num_prompts) == (load, 0)
+            assert view.booked == view.streaming == StreamCount()
+    assert not any(router.dispatcher.num_choices for router in routers)

@@ -1,0 +1,27 @@
+"""To replay seed 1234: `pytest tests/test_chaos.py --seeds 1234`."""
+
+from collections import Counter
+
+from tests.rigs.chaos import Chaos
+
+
+def pytest_generate_tests(metafunc):
+    if "seed" in metafunc.fixturenames:
+        first, _, end = metafunc.config.getoption("seeds").partition(":")
+        metafunc.parametrize("seed", range(int(first), int(end or int(first) + 1)))
+
+
+def test_every_token_comes_once_and_all_drains(seed):
+    Chaos(seed).run()
+
+
+def test_a_seed_replays_exactly():
+    first, second = Chaos(7), Chaos(7)
+    assert (first.run(), first.clock.now) == (second.run(), second.clock.now)
+    assert first.draw.random() == second.draw.random()
+
+
+def test_the_seeds_reach_every_way_of_placing_a_sequence_and_of_ending_a_worker():
+    seen = sum((Chaos(seed).run() for seed in range(40)), Counter())
+    assert seen.keys() >= {"Moved", "Rebuilt", "Fail", "move", "recall", "proceed", "poisoned"}
+    assert seen.keys() >= {"it froze:", "its proce", "its pool ", "it was dr"}
