@@ -1,8 +1,8 @@
 """The autoscaler against the smallest fixed cluster that keeps 95% of requests good. Simulated.
 
 The real scheduler, placement, controller and autoscaler run on a virtual clock. Lengths come from
-the Azure conversation trace, in its order. Arrivals are Poisson, at a rate that climbs in a straight
-line from an eighth of the peak to the peak and back. A worker takes 60 s to start.
+the Azure conversation trace, in its order. Arrivals are Poisson, at a rate that climbs in a
+straight line from an eighth of the peak to the peak and back. A worker takes 60 s to start.
 """
 
 import argparse
@@ -32,7 +32,7 @@ from twinpool.proto.settings import (
 from twinpool.router.actions import Action, Deliver, Fail
 from twinpool.router.choice import Choice, Prompt
 
-TRACE = Path(__file__).parents[2] / "shared/data/traces/AzureLLMInferenceTrace_conv.csv"
+TRACE = Path(__file__).resolve().parents[2] / "shared/data/traces/AzureLLMInferenceTrace_conv.csv"
 GOOD_SHARE = 0.95
 SLO = Slo(ttft_ms=1000, ttft_ms_per_token=1, itl_ms=150)
 
