@@ -32,8 +32,7 @@ class Flow(NamedTuple):
 
     prompts: Work = NO_WORK  # those that belong in the prefill pool
     short_prompts: Work = NO_WORK  # those that belong where they are decoded
-    expected: Work = NO_WORK  # answers, counted as they arrive and corrected as they end
-    written: Work = NO_WORK  # the same answers, counted as they are written
+    answers: Work = NO_WORK  # at their usual length as they arrive, corrected as they go
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from twinpool.proto.cost import NO_WORK, Work
+from twinpool.proto.cost import Work
 from twinpool.proto.pulse import Demand, Flow
 from twinpool.router.choice import Choice
 from twinpool.router.placement import Option, Placer
@@ -14,14 +14,13 @@ class DemandMeter:
         self._placer = placer
         self._taken_at = now
         self._flows: list[Flow] = []
-        # For each choice, how many of its tokens have been counted as expected, and as written.
-        self._counted: dict[Choice, tuple[int, int]] = {}
+        self._counted: dict[Choice, int] = {}  # how many tokens of each answer
 
     def on_placed(self, choice: Choice, option: Option | None) -> None:
         """Only the first call for a choice counts. With no option, there was no worker."""
         if choice in self._counted:
             return
-        self._counted[choice] = (0, 0)
+        self._counted[choice] = 0
         start = option.prefill.booking.num_computed_tokens if option else 0
         work = _prompt(start, choice.num_tokens)
         is_short = option is not None and option.is_short_and_local
@@ -49,22 +48,14 @@ class DemandMeter:
             num_choices=len(self._counted),
         )
 
-    def _count(self, choice: Choice, num_expected: int) -> None:
-        was_expected, was_written = self._counted[choice]
-        self._counted[choice] = num_expected, len(choice.output_ids)
-        expected = _decodes(choice, was_expected, num_expected)
-        written = _decodes(choice, was_written, len(choice.output_ids))
-        self._flows.append(Flow(expected=expected, written=written))
+    def _count(self, choice: Choice, length: int) -> None:
+        """An answer's first token is the prefill's work. A correction may be negative."""
+        start, end = max(1, self._counted[choice]), max(1, length)
+        self._counted[choice] = length
+        if num_tokens := end - start:
+            context = num_tokens * (len(choice.prompt) + (start + end) / 2)
+            self._flows.append(Flow(answers=Work.of_streams(num_tokens, context)._replace(steps=0)))
 
 
 def _prompt(start: int, end: int) -> Work:
     return Work.of_chunks([(start, end - start, True)])
-
-
-def _decodes(choice: Choice, start: int, end: int) -> Work:
-    """Of these tokens of its answer, the first of which the prefill gave. It may be negative."""
-    start, end = max(1, start), max(1, end)
-    if start == end:
-        return NO_WORK
-    num_tokens, context = end - start, len(choice.prompt) + (start + end) / 2
-    return Work.of_streams(num_tokens, num_tokens * context)._replace(steps=0)

@@ -28,6 +28,8 @@ def _bind(host: str, port: int, is_shared: bool) -> socket.socket:
     bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, is_shared)
     try:
         bound.bind((host, port))
+        if not is_shared:
+            bound.listen()  # Linux may not look for a rival until then
     except (OSError, UnicodeError, TypeError) as error:
         bound.close()
         if getattr(error, "errno", None) == errno.EADDRINUSE:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from twinpool.cluster.control.demand import Standing
 from twinpool.cluster.control.policy import Policy
-from twinpool.proto.cost import Work
+from twinpool.proto.cost import NO_WORK, Work
 from twinpool.proto.pacing import most_streams
 from twinpool.proto.pulse import Capacity, Flow
 from twinpool.proto.settings import Pool
@@ -61,14 +61,14 @@ def find_needs(
 
 
 def _prefill_need(evidence: Evidence, capacity: Capacity, size: int) -> Need:
-    """Enough to keep up, and to clear what is past the TTFT target in the time of one start."""
+    """Enough to keep up, and to clear what is past the TTFT target in the time of two starts."""
     costs, standing = capacity.costs, evidence.standing
     recent = costs.of(evidence.recent_rates.prompts) * evidence.surge
     load = max(costs.of(evidence.rates.prompts), recent)
     backlog_s = costs.of(standing.backlog)
     target_s = standing.backlog_target_s / max(1, standing.backlog.steps)
     overdue_s = max(0, backlog_s - size * target_s)
-    workers = max(load / _UTILISATION, load + overdue_s / max(evidence.start_s, target_s, 1))
+    workers = max(load / _UTILISATION, load + overdue_s / max(2 * evidence.start_s, target_s))
     reason = f"{load:.2f} s of prefill arrive a second, and {backlog_s:.1f} s are queued"
     return Need(workers, reason, {"prefill_s_per_s": load, "backlog_s": backlog_s})
 
@@ -98,9 +98,8 @@ def _decode_need(evidence: Evidence, capacity: Capacity, size: int, policy: Poli
 
 def _decode_load(rates: Flow, capacity: Capacity, policy: Policy) -> float:
     """The workers that this would keep busy, with batches as large as they may be."""
-    costs = capacity.costs
-    answers = max(rates.expected, rates.written, key=costs.of)
-    num_steps = max(0, answers.samples) / _streams_per_worker(answers, capacity, policy)
+    costs, answers = capacity.costs, rates.answers if rates.answers.samples > 0 else NO_WORK
+    num_steps = answers.samples / _streams_per_worker(answers, capacity, policy)
     return costs.of(answers._replace(steps=num_steps)) + costs.of(rates.short_prompts)
 
 

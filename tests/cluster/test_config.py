@@ -78,7 +78,10 @@ def test_a_file_as_people_save_it_reads_as_a_clean_one(load, saved):
         (CLEAN + "  block_size: 24", "line 11: engine.block_size should be a multiple of 16"),
         (CLEAN + "  quantization: int8", "line 11: engine.quantization is not supported yet"),
         ("model: a\nengine: {batch_invariant: true}", "line 2: engine.batch_invariant can only be"),
-        ("model: a\npools: {decode: {min_replicas: 1}}", "line 2: pools.decode has min_replicas, so"),
+        (
+            "model: a\npools: {decode: {min_replicas: 1}}",
+            "line 2: pools.decode has min_replicas, so",
+        ),
         ("model: a\npools: {decode: {min_replicas: 3, max_replicas: 2}}", "above max_replicas 2"),
         ("model: a\npools: {decode: {replicas: 3, max_replicas: 2}}", "outside its range, 1 to 2"),
         ("model: a\nserver: {api_key: k, admin_key: k}", "admin_key should differ from api_key"),

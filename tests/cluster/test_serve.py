@@ -6,6 +6,9 @@ import os
 import shutil
 import signal
 import socket
+import threading
+import time
+import uuid
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
@@ -82,17 +85,62 @@ def test_status_shows_the_workers(smol):
     assert [row[:3] for row in rows[3:5]] == [["w1", "prefill", "ready"], ["w2", "decode", "ready"]]
 
 
-def test_a_killed_worker_changes_no_token_and_is_replaced(smol):
-    request = {"prompt": "Once upon a time", "max_tokens": 150, "seed": 1, "ignore_eos": True}
-    expected = smol.complete(**request)["choices"]
+@pytest.mark.parametrize(
+    ("pool", "prompt", "length"),
+    [("decode", "Once upon a time", 150), ("prefill", "So it went on, and on. " * 100, 20)],
+    ids=["mid-stream", "mid-prompt"],
+)
+def test_a_killed_worker_changes_no_token_and_is_replaced(smol, pool, prompt, length):
+    request = {"prompt": prompt, "max_tokens": length, "seed": 1, "ignore_eos": True}
+    expected = smol.complete(**request, cache_salt="first")["choices"]
     wait_for(smol.is_clean)
+    victim, rebuilt = smol.worker(pool), smol.metric("twinpool_sequences_rebuilt_total")
     with ThreadPoolExecutor() as threads:
         reply = threads.submit(smol.complete, **request)
-        wait_for(lambda: smol.worker("decode")["running"])
-        os.kill(smol.worker("decode")["pid"], signal.SIGKILL)
+        wait_for(lambda: smol.worker(pool)["running"])
+        os.kill(victim["pid"], signal.SIGKILL)
         assert reply.result()["choices"] == expected
-    assert smol.metric("twinpool_sequences_rebuilt_total") >= 1
-    wait_for(lambda: [w["id"] for w in smol.status()["workers"] if w["blocks_total"]][1:] == ["w3"])
+    assert smol.metric("twinpool_sequences_rebuilt_total") == rebuilt + 1
+    wait_for(lambda: victim["id"] not in smol.pids() and smol.status()["settled"])
+    ending = smol.status()["ended"][-1]
+    assert (ending["id"], ending["reason"]) == (victim["id"], "its process died")
+
+
+def keep_up(client, clients, until, **request):
+    """Each client sends its next request when the last is answered."""
+
+    def send():
+        while not is_done.is_set():
+            client.complete(**request, ignore_eos=True, cache_salt=uuid.uuid4().hex)
+
+    is_done = threading.Event()
+    with ThreadPoolExecutor(clients) as threads:
+        senders = [threads.submit(send) for _ in range(clients)]
+        try:
+            wait_for(lambda: time.sleep(0.5) or until(), 120)
+        finally:
+            is_done.set()
+        for sender in senders:
+            sender.result()
+
+
+@pytest.mark.parametrize(
+    ("grown", "clients", "prompt_tokens", "max_tokens"), [((2, 1), 3, 300, 2), ((1, 2), 24, 2, 60)]
+)
+def test_each_kind_of_traffic_grows_its_own_pool_and_silence_shrinks_it(
+    smol, grown, clients, prompt_tokens, max_tokens
+):
+    scaling = {
+        "pools": {pool: {"min_replicas": 1, "max_replicas": 2} for pool in ("prefill", "decode")},
+        "autoscaler": {"upscale_delay_s": 2, "downscale_delay_s": 2},
+    }
+    earlier = len(smol.http.post("/admin/apply", json=scaling).json()["decisions"])
+    request = {"prompt": [5] * prompt_tokens, "max_tokens": max_tokens}
+    keep_up(smol, clients, lambda: smol.sizes() == grown and smol.status()["settled"], **request)
+    wait_for(lambda: smol.sizes() == (1, 1) and smol.status()["settled"], 120)
+    decisions = smol.status()["decisions"][earlier:]
+    assert {each["pool"] for each in decisions} == {"prefill" if grown == (2, 1) else "decode"}
+    assert decisions[0]["figures"]["needed"] > 1
 
 
 def test_it_stays_on_loopback_and_ctrl_c_finishes_the_stream_and_leaves_nothing(

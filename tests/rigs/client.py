@@ -8,6 +8,9 @@ import httpx
 import openai
 from prometheus_client.parser import text_string_to_metric_families
 
+# A connection for each request, so that each may reach another router.
+_FRESH = httpx.Limits(max_keepalive_connections=0)
+
 
 def wait_for(condition, timeout_s=60):
     deadline = time.monotonic() + timeout_s
@@ -27,7 +30,7 @@ def events_of(response):
 class Client:
     def __init__(self, url):
         self.url = url
-        self.http = httpx.Client(base_url=url, timeout=200, trust_env=False)
+        self.http = httpx.Client(base_url=url, timeout=200, trust_env=False, limits=_FRESH)
         self.openai = openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0)
 
     def complete(self, prompt, **fields):
@@ -49,6 +52,12 @@ class Client:
 
     def status(self):
         return self.http.get("/admin/status").json()
+
+    def pids(self):
+        return {each["id"]: each["pid"] for each in self.status()["workers"]}
+
+    def sizes(self):
+        return tuple(pool["replicas"] for pool in self.status()["pools"].values())
 
     def worker(self, pool):
         return next(each for each in self.status()["workers"] if each["pool"] == pool)

@@ -1,0 +1,199 @@
+import pytest
+
+from tests.rigs.fake_model import COSTS
+from twinpool.cluster.control.actions import (
+    ChangePool,
+    GiveUp,
+    Note,
+    Publish,
+    RetireRouter,
+    StartRouter,
+    StartWorker,
+    Stop,
+)
+from twinpool.cluster.control.controller import Controller
+from twinpool.cluster.control.policy import Policy, PoolPolicy
+from twinpool.proto.cost import Work
+from twinpool.proto.pulse import Capacity, Demand, RouterPulse, StepInFlight, WorkerPulse
+
+SAME = {"dtype": "bfloat16"}
+CAPACITY = Capacity(COSTS, 16, 4096)
+
+
+def sized(prefill, decode, **keys):
+    pools = {"prefill": PoolPolicy(prefill, prefill), "decode": PoolPolicy(decode, decode)}
+    return Policy(pools, **{"freeze_timeout_s": 1e9} | keys)
+
+
+def deeds(controller, now):
+    return [each for each in controller.reconcile(now) if not isinstance(each, Note | Publish)]
+
+
+def states(controller):
+    return {each.id: (each.pool, each.state) for each in controller.directory.workers}
+
+
+def whole(prefill=1, decode=1, **keys):
+    controller = Controller(sized(prefill, decode, **keys), 0)
+    for action in deeds(controller, 0):
+        if isinstance(action, StartWorker):
+            controller.on_running(action.worker_id, f"node-{action.worker_id}", 1, 0)
+            controller.on_worker_ready(action.worker_id, "address", SAME, 0)
+        else:
+            controller.on_router_ready(action.router_id, 0)
+    controller.reconcile(0)
+    return controller
+
+
+def pulse(controller, router_id, *in_use, version=None):
+    version = controller.directory.version if version is None else version
+    controller.on_router_pulse(router_id, RouterPulse(version, frozenset(in_use), Demand(1)), 0)
+
+
+def test_each_pool_is_started_once_at_its_size():
+    controller = Controller(sized(1, 2), 0)
+    starts = [
+        StartWorker("w1", "prefill"),
+        StartWorker("w2", "decode"),
+        StartWorker("w3", "decode"),
+    ]
+    assert (deeds(controller, 0), deeds(controller, 1)) == ([StartRouter("r1"), *starts], [])
+    controller.on_worker_ready("w2", "address", SAME, 2)
+    controller.reconcile(2)
+    assert [state for _, state in states(controller).values()] == ["starting", "ready", "starting"]
+    assert not controller.directory.has_been_whole
+
+
+def test_a_failure_among_the_first_workers_ends_the_cluster():
+    controller = Controller(sized(1, 1), 0)
+    controller.reconcile(0)
+    controller.on_worker_ready("w1", "address", SAME, 1)
+    controller.on_worker_ready("w2", "address", {"dtype": "float16"}, 1)
+    [action] = controller.reconcile(1)
+    assert isinstance(action, GiveUp)
+    assert action.reason.endswith("dtype differs: 'bfloat16' and 'float16'")
+
+
+def test_a_dead_worker_or_router_is_replaced_at_once_and_the_reason_is_kept():
+    controller = whole()
+    controller.on_ended("w2", "it died", 5)
+    assert deeds(controller, 5) == [Stop("w2"), StartWorker("w3", "decode")]
+    controller.on_ended("r1", "so did this", 5)
+    assert deeds(controller, 5) == [Stop("r1"), StartRouter("r2")]
+    assert [(each.id, each.reason) for each in controller.endings] == [
+        ("w2", "it died"),
+        ("r1", "so did this"),
+    ]
+
+
+def test_replacements_that_keep_failing_are_tried_less_and_less_often():
+    controller, started_at = whole(), []
+    controller.on_ended("w2", "it died", 0)
+    for now in range(200):
+        for action in controller.reconcile(now):
+            if isinstance(action, StartWorker):
+                started_at.append(now)
+                controller.on_worker_ready(action.worker_id, "address", SAME, now)
+                controller.on_ended(action.worker_id, "it died", now)
+    assert started_at == [0, 1, 3, 7, 15, 31, 63, 123, 183]
+
+    [start] = deeds(controller, 243)
+    controller.on_worker_ready(start.worker_id, "address", SAME, 243)
+    controller.on_ended(start.worker_id, "it died after a good while", 400)
+    assert isinstance(deeds(controller, 400)[-1], StartWorker)
+
+
+def test_a_spare_worker_ends_only_when_every_router_knows_and_has_let_go():
+    controller = whole(1, 2, num_routers=2)
+    controller.on_worker_pulse("w3", WorkerPulse(CAPACITY, num_sequences=5))
+    before = controller.directory.version
+    controller.set_policy(sized(1, 1, num_routers=2), 0)
+    assert (deeds(controller, 0), states(controller)["w2"]) == ([], ("decode", "draining"))
+    pulse(controller, "r1")
+    pulse(controller, "r2", version=before)
+    assert deeds(controller, 0) == []
+    pulse(controller, "r2", "w2")
+    assert (deeds(controller, 0), controller.is_settled) == ([], False)
+    pulse(controller, "r2", "w3")
+    assert (deeds(controller, 0), controller.is_settled) == ([Stop("w2")], True)
+
+
+def test_a_spare_worker_is_taken_back_but_a_drained_one_is_replaced():
+    controller = whole(1, 2)
+    for policy in (sized(1, 1), sized(1, 2)):
+        controller.set_policy(policy, 0)
+        assert deeds(controller, 0) == []
+    assert controller.is_settled
+    controller.drain_worker("w3")
+    assert deeds(controller, 0) == [StartWorker("w4", "decode")]
+
+
+def test_a_worker_changes_pool_in_place_only_if_the_pools_are_alike():
+    alike, unlike = whole(1, 2), whole(1, 2)
+    alike.set_policy(sized(2, 1), 0)
+    assert (deeds(alike, 0), alike.is_settled) == ([ChangePool("w3", "prefill")], True)
+    unlike.set_policy(sized(2, 1, are_pools_alike=False), 0)
+    assert deeds(unlike, 0) == [StartWorker("w4", "prefill")]
+    assert states(unlike)["w3"] == ("decode", "draining")
+
+
+def test_a_draining_worker_keeps_its_gpu_until_it_has_ended():
+    controller = whole(max_gpus=2)
+    controller.drain_worker("w2")
+    assert deeds(controller, 0) == []
+    pulse(controller, "r1")
+    assert deeds(controller, 0) + deeds(controller, 0) == [Stop("w2"), StartWorker("w3", "decode")]
+
+
+def test_a_worker_that_cannot_be_placed_names_its_shortfall_and_is_the_first_to_go():
+    controller = whole()
+    controller.set_policy(sized(1, 2), 0)
+    controller.reconcile(0)
+    assert [controller.on_waiting("w3", "needs a GPU") for _ in range(2)] == [True, False]
+    controller.reconcile(0)
+    assert controller.directory.workers[-1].phase == "needs a GPU"
+    controller.set_policy(sized(1, 1), 0)
+    assert (deeds(controller, 0), controller.is_settled) == ([Stop("w3")], True)
+
+
+def test_draining_a_node_drains_its_workers_and_asks_anew_for_those_without_a_place():
+    controller = whole()
+    controller.set_policy(sized(1, 2), 0)
+    controller.reconcile(0)
+    controller.drain_node("node-w1")
+    starts = [StartWorker("w4", "prefill"), StartWorker("w5", "decode")]
+    assert deeds(controller, 0) == [*starts, Stop("w3")]
+    assert [states(controller)[name][1] for name in ("w1", "w2")] == ["draining", "ready"]
+
+
+def test_a_spare_router_retires_and_is_not_replaced():
+    controller = whole(num_routers=2)
+    controller.set_policy(sized(1, 1), 0)
+    assert deeds(controller, 0) == [RetireRouter("r2")]
+    controller.on_ended("r2", "it stopped", 0)
+    assert (deeds(controller, 0), controller.endings[0].is_failure) == ([Stop("r2")], False)
+
+
+@pytest.mark.parametrize(
+    ("step_at", "verdict"),
+    [
+        (lambda now: None, None),
+        (lambda now: StepInFlight(now, Work(tokens=1)), None),
+        (lambda now: StepInFlight(0, Work(tokens=20_000)), None),
+        (lambda now: StepInFlight(0, Work(tokens=1)), "a step of about 0.012 s ran for 21 s"),
+        (None, "nothing was heard from it for 21 s"),
+    ],
+    ids=["idle", "busy", "in one long step", "stuck in a step", "silent"],
+)
+def test_a_frozen_worker_is_replaced_and_a_busy_one_left_alone(step_at, verdict):
+    controller = whole(0, 1, freeze_timeout_s=20)
+    for now in range(1, 100):
+        if step_at:
+            controller.on_worker_pulse("w1", WorkerPulse(CAPACITY, 1, step_at(now)))
+        controller.reconcile(now)
+    assert [each.reason for each in controller.endings] == [f"it froze: {verdict}"] * bool(verdict)
+
+
+def test_a_pause_of_the_controller_itself_condemns_nobody():
+    controller = whole(freeze_timeout_s=20)
+    assert deeds(controller, 3600) == []
