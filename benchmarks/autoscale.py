@@ -114,12 +114,12 @@ def simulate(
     return outcome
 
 
-def smallest_fixed(requests: list[Request], first: int) -> tuple[int, Outcome]:
+def smallest_fixed(requests: list[Request], first: int, is_split: bool) -> tuple[int, Outcome]:
     """Every split of each size is tried, on the busiest part first: most of them fail there."""
     most_bad = (1 - GOOD_SHARE) * len(requests)
     busiest = requests[len(requests) * 3 // 8 : len(requests) * 3 // 4]
     for size in count(first):
-        for prefill in sorted(range(size), key=lambda prefill: abs(prefill - size / 2)):
+        for prefill in sorted(range(1, size), key=lambda n: abs(n - size / 2)) if is_split else [0]:
             pools = {"prefill": prefill, "decode": size - prefill}
             policy = Policy({pool: PoolPolicy(pools[pool], pools[pool]) for pool in POOLS})
             for part in (busiest, requests):
@@ -139,18 +139,20 @@ def main() -> None:
     parser.add_argument("--minutes", type=float, default=120)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--fixed-from", type=int, default=7, help="the first fixed size to try")
+    parser.add_argument("--colocated", action="store_true", help="no prefill pool, on both sides")
     parser.add_argument("--only", choices=["auto", "fixed"])
     options = parser.parse_args()
 
     requests = list(ramp(options.trace, options.peak, 60 * options.minutes, options.seed))
     print(f"{len(requests)} requests; every figure is simulated", flush=True)
     if options.only != "fixed":
-        policy = Policy({"prefill": PoolPolicy(1, 12), "decode": PoolPolicy(1, 12)})
+        prefill = PoolPolicy(0, 0) if options.colocated else PoolPolicy(1, 12)
+        policy = Policy({"prefill": prefill, "decode": PoolPolicy(1, 12)})
         auto = simulate(policy, requests, len(requests), log_s=300)
         share = 1 - auto.num_bad / len(requests)
         print(f"autoscaled: {share:.1%} good, {auto.worker_seconds:.0f} worker-seconds", flush=True)
     if options.only != "auto":
-        size, fixed = smallest_fixed(requests, options.fixed_from)
+        size, fixed = smallest_fixed(requests, options.fixed_from, not options.colocated)
         print(f"smallest fixed: {size} workers, {fixed.worker_seconds:.0f} worker-seconds")
     if options.only is None:
         print(f"the autoscaler paid for {auto.worker_seconds / fixed.worker_seconds:.1%} of that")

@@ -334,7 +334,7 @@ class Shipment(_message.Message):
     def __init__(self, offer: _Optional[_Union[Offer, _Mapping]] = ..., frame: _Optional[_Union[Frame, _Mapping]] = ...) -> None: ...
 
 class Offer(_message.Message):
-    __slots__ = ("request", "router_id", "receiver_id", "fingerprint", "is_move")
+    __slots__ = ("request", "router_id", "receiver_id", "fingerprint", "is_move", "least_s")
     class FingerprintEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -347,12 +347,14 @@ class Offer(_message.Message):
     RECEIVER_ID_FIELD_NUMBER: _ClassVar[int]
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     IS_MOVE_FIELD_NUMBER: _ClassVar[int]
+    LEAST_S_FIELD_NUMBER: _ClassVar[int]
     request: Request
     router_id: str
     receiver_id: str
     fingerprint: _containers.ScalarMap[str, str]
     is_move: bool
-    def __init__(self, request: _Optional[_Union[Request, _Mapping]] = ..., router_id: _Optional[str] = ..., receiver_id: _Optional[str] = ..., fingerprint: _Optional[_Mapping[str, str]] = ..., is_move: _Optional[bool] = ...) -> None: ...
+    least_s: float
+    def __init__(self, request: _Optional[_Union[Request, _Mapping]] = ..., router_id: _Optional[str] = ..., receiver_id: _Optional[str] = ..., fingerprint: _Optional[_Mapping[str, str]] = ..., is_move: _Optional[bool] = ..., least_s: _Optional[float] = ...) -> None: ...
 
 class Frame(_message.Message):
     __slots__ = ("start", "end", "head_start", "head_end", "data", "token_ids", "is_last")

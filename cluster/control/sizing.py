@@ -11,7 +11,8 @@ from twinpool.proto.pacing import most_streams
 from twinpool.proto.pulse import Capacity, Flow
 from twinpool.proto.settings import Pool
 
-_UTILISATION = 0.85  # the rest is for bursts, and for growth while a worker starts
+# Rounding up, and keeping the peak of a noisy measure, leave far more to spare than this does.
+_UTILISATION = 0.95
 _CROWDED = 0.5  # of the streams that a decode worker can hold
 
 

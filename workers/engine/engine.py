@@ -161,8 +161,10 @@ class Engine:
         for seq in step.admitted:
             if seq.role is Role.LOCAL:
                 self._outbox.progress(seq)
+            elif seq.role is Role.INBOUND:
+                self.receiver.admitted(seq, now)
             else:
-                self._end_of(seq).admitted(seq, now)
+                self.sender.admitted(seq, self.step_model.costs, now)
         return Plan(chunks=tuple(step.chunks)) if step.chunks else None
 
     def _apply_chunk(self, seq: Sequence, chunk: Chunk, result: StepResult, now: float) -> None:

@@ -52,6 +52,7 @@ class Receiver:
         if reason := self._objection(offer) or self._roster.add(seq, now):
             self._outbox.put(SendReceipt(seq.id, pb.Receipt(refused=reason)))
             return
+        seq.earliest_token_at = now + offer.least_s
         self._transfers[seq.id] = _Transfer(seq, now, may_grow=offer.is_move)
         # Not at the next step, if it can be helped: the sender may be done before this one ends.
         is_next = offer.is_move or (not self._roster.is_full and self._roster.offers[0] is seq)

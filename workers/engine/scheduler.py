@@ -17,6 +17,8 @@ from twinpool.workers.engine.roster import Roster
 from twinpool.workers.engine.sequence import Sequence, State
 from twinpool.workers.engine.step import Chunk
 
+_HASTY_STEP = 1.5  # times a step of decodes, with the resume before it
+
 
 @dataclass
 class Schedule:
@@ -98,9 +100,12 @@ class Scheduler:
         """How much of the ITL target is gone for the neediest stream, here or on its way here."""
         waits = [now - seq.last_token_at for seq in streams if seq.last_token_at is not None]
         for seq in (*self._roster.receiving, *self._roster.offers[:1]):
-            # Its last frame may land just as this step starts. It is parked during the next step,
-            # and has its token from the one after. If the frame has landed, all haste is made.
-            waits.append(2 * decode_s if seq.last_token_at is None else math.inf)
+            if seq.last_token_at is not None:
+                waits.append(math.inf)  # its last frame has landed, and all haste is made
+            else:
+                # That may happen during this step, and its token is then a hasty step later.
+                not_yet_s = max(0, seq.earliest_token_at - now)
+                waits.append(max(0, _HASTY_STEP * decode_s - not_yet_s))
         return max(waits, default=None)
 
     def _admitted(self, order: list[Sequence], step: Schedule) -> Iterator[Sequence]:

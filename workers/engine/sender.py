@@ -10,6 +10,7 @@ prefill or a long wait for memory is no failure, and silence is.
 from collections import Counter
 
 from twinpool.proto import worker_pb2 as pb
+from twinpool.proto.cost import StepCosts
 from twinpool.proto.fingerprint import Fingerprint
 from twinpool.proto.settings import WorkerSettings
 from twinpool.workers.engine.outbound import Outbound
@@ -49,10 +50,13 @@ class Sender:
         else:
             self._outbox.report_for(seq).notices.add(seq_id=move.new_seq_id, kind=pb.Notice.YIELDED)
 
-    def admitted(self, seq: Sequence, now: float) -> None:
+    def admitted(self, seq: Sequence, costs: StepCosts, now: float) -> None:
         """The prefill starts, with blocks for the whole prompt: now it is worth a reservation."""
         self._outbox.progress(seq)
-        self._open(self._by_seq[seq.id], now)
+        transfer = self._by_seq[seq.id]
+        prefill_s = costs.of_chunk(seq.num_computed_tokens, seq.num_uncomputed_tokens)
+        transfer.offer.least_s = prefill_s / costs.margin
+        self._open(transfer, now)
 
     def sampled(self, seq: Sequence, now: float) -> None:
         """Just after a token is when a sequence can stop for the shortest pause."""

@@ -46,6 +46,7 @@ class Sequence:
         # On this worker's clock:
         self.deadline = 0.0  # for the token that follows its prefill
         self.last_token_at: float | None = None
+        self.earliest_token_at = 0.0  # if it is inbound: when its sender may sample
         self.num_cached_tokens = 0  # that it could have skipped when it was queued
 
     @property
