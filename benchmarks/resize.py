@@ -50,9 +50,8 @@ def report_pauses(what: str, streams: list[list[float]], start: float, end: floa
 
     step_s = statistics.median(gap for times in streams for gap in gaps(times, end, end + 1))
     pause_s = max(gap for times in streams for gap in gaps(times, start, end))
-    print(
-        f"{what}: longest gap {1e3 * pause_s:.0f} ms, {pause_s / step_s:.1f} steps of {1e3 * step_s:.0f} ms"
-    )
+    steps = f"{pause_s / step_s:.1f} steps of {1e3 * step_s:.0f} ms"
+    print(f"{what}: longest gap {1e3 * pause_s:.0f} ms, {steps}")
 
 
 def main() -> None:
@@ -98,8 +97,8 @@ def main() -> None:
         f"{moved:.0f} moves, {again:.0f} tokens recomputed, drained in {gone_at - drained_at:.1f} s"
     )
     print(
-        f"a change of pool took {change_s:.3f} s, and {cleared_at - asked_at:.2f} s until its streams "
-        f"had left; a cold start took {start_s:.1f} s"
+        f"a change of pool took {change_s:.3f} s, and {cleared_at - asked_at:.2f} s until its "
+        f"streams had left; a cold start took {start_s:.1f} s"
     )
 
 

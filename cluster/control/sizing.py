@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from twinpool.cluster.control.demand import Standing
 from twinpool.cluster.control.policy import Policy
@@ -11,8 +11,7 @@ from twinpool.proto.pacing import most_streams
 from twinpool.proto.pulse import Capacity, Flow
 from twinpool.proto.settings import Pool
 
-# Rounding up, and keeping the peak of a noisy measure, leave far more to spare than this does.
-_UTILISATION = 0.95
+_UTILISATION = 0.9  # rounding up, and keeping the peak of a noisy measure, leave more to spare
 _CROWDED = 0.5  # of the streams that a decode worker can hold
 
 
@@ -45,20 +44,16 @@ def find_needs(
     sizes: Mapping[Pool, int],
     policy: Policy,
 ) -> dict[Pool, Need]:
-    decode = _decode_need(evidence, capacities["decode"], sizes["decode"], policy)
-    if policy.disaggregation != "never" and policy.pools["prefill"].most:
-        prefill = _prefill_need(evidence, capacities["prefill"], sizes["prefill"])
-        return {"prefill": prefill, "decode": decode}
-    prefill = _prefill_need(evidence, capacities["decode"], sizes["decode"])
-    return {
-        "prefill": Need(0, "no prompt is sent to it", {}),
-        "decode": replace(
-            decode,
-            workers=prefill.workers + decode.workers,
-            reason=f"{prefill.reason}; {decode.reason}",
-            figures={**prefill.figures, **decode.figures},
-        ),
-    }
+    is_split = policy.disaggregation != "never" and policy.pools["prefill"].most
+    reader: Pool = "prefill" if is_split else "decode"
+    prompts = _prefill_need(evidence, capacities[reader], sizes[reader])
+    extra = 0 if is_split else prompts.workers
+    decode = _decode_need(evidence, capacities["decode"], sizes["decode"], policy, extra)
+    if is_split:
+        return {"prefill": prompts, "decode": decode}
+    reason, figures = f"{prompts.reason}; {decode.reason}", {**prompts.figures, **decode.figures}
+    unused = Need(0, "no prompt is sent to it", {})
+    return {"prefill": unused, "decode": Need(decode.workers, reason, figures)}
 
 
 def _prefill_need(evidence: Evidence, capacity: Capacity, size: int) -> Need:
@@ -74,7 +69,9 @@ def _prefill_need(evidence: Evidence, capacity: Capacity, size: int) -> Need:
     return Need(workers, reason, {"prefill_s_per_s": load, "backlog_s": backlog_s})
 
 
-def _decode_need(evidence: Evidence, capacity: Capacity, size: int, policy: Policy) -> Need:
+def _decode_need(
+    evidence: Evidence, capacity: Capacity, size: int, policy: Policy, for_prompts: float
+) -> Need:
     """By throughput, which says what fewer or more workers would make of the same arrivals.
 
     Batches grow to fill any number of workers, so that alone would also add workers for a few
@@ -84,9 +81,10 @@ def _decode_need(evidence: Evidence, capacity: Capacity, size: int, policy: Poli
     load = max(_decode_load(evidence.rates, capacity, policy), recent)
     streams = evidence.standing.streams
     filled = streams.samples / _streams_per_worker(streams, capacity, policy)
-    workers = max(load / _UTILISATION, min(size, filled))
+    for_prompts += capacity.costs.of(evidence.rates.short_prompts) / _UTILISATION
+    workers = max(for_prompts + load / _UTILISATION, min(size, filled))
     if workers > size and filled < _CROWDED * size:
-        workers = size
+        workers = min(workers, max(size, for_prompts + filled))
     each = Work.of_streams(streams.samples / max(1, size), streams.context / max(1, size))
     step_s, kv_usage = capacity.costs.of(each), each.context / capacity.num_kv_tokens
     reason = (
@@ -98,10 +96,10 @@ def _decode_need(evidence: Evidence, capacity: Capacity, size: int, policy: Poli
 
 
 def _decode_load(rates: Flow, capacity: Capacity, policy: Policy) -> float:
-    """The workers that this would keep busy, with batches as large as they may be."""
+    """The workers that these answers would keep busy, with batches as large as they may be."""
     costs, answers = capacity.costs, rates.answers if rates.answers.samples > 0 else NO_WORK
     num_steps = answers.samples / _streams_per_worker(answers, capacity, policy)
-    return costs.of(answers._replace(steps=num_steps)) + costs.of(rates.short_prompts)
+    return costs.of(answers._replace(steps=num_steps))
 
 
 def _streams_per_worker(streams: Work, capacity: Capacity, policy: Policy) -> float:

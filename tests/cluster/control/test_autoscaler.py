@@ -136,6 +136,12 @@ def test_with_no_prefill_pool_to_use_prompts_grow_the_decode_pool(keys):
     assert {pool for pool, _, _ in scaled.steps} == {"decode"}
 
 
+def test_short_prompts_with_no_answer_to_speak_of_grow_a_colocated_pool():
+    scaled = Scaled(prefill=(0, 0))
+    scaled.load((30, 1), 1.4 / COSTS.of(Work.of_chunks([(0, 30, True)])), 25)
+    assert scaled.sizes == (0, 2)
+
+
 def test_a_spare_worker_changes_pool_long_before_it_would_have_been_removed():
     scaled = Scaled(decode=(1, 4, 2), downscale_delay_s=600)
     scaled.wait(20)
