@@ -104,6 +104,7 @@ def progress(status: Status) -> str:
     parts = []
     for name, pool in status["pools"].items():
         others = "".join(f", {pool[s]} {s}" for s in ("starting", "draining") if pool[s])
+        others += f", {pool['hindrance']}" if pool["hindrance"] else ""
         parts.append(f"{name}: {pool['ready']} of {pool['replicas']} ready{others}")
     if (states := [router["state"] for router in status["routers"]]) != ["ready"]:
         parts.append(f"routers: {', '.join(states)}")

@@ -21,15 +21,17 @@ def drain(
 ) -> None:
     """Move a worker's or a node's work away, and replace its workers."""
 
-    def is_gone(status: admin.Status) -> bool:
-        return not any(target in (each["id"], each["node"]) for each in status["workers"])
+    def is_done(status: admin.Status) -> bool:
+        """A node is free to go at once, but the next worker's drain should find this replaced."""
+        is_left = any(target in (each["id"], each["node"]) for each in status["workers"])
+        return not is_left and (target in status["drained_nodes"] or status["settled"])
 
     client = admin.AdminClient(url, admin_key or api_key)
     status = client.call("drain", json.dumps({"target": target, "undo": undo}).encode())
     if undo:
         print(f"{target} takes workers again")
     elif wait:
-        client.follow(status, is_gone, timeout)
+        client.follow(status, is_done, timeout)
         print(f"Drained {target}")
     else:
         print(f"Draining {target}")

@@ -77,6 +77,11 @@ def _notes(cluster: dict[str, Any]) -> Iterator[str]:
     yield f"Config: {config['source']}, since {config['at']}"
     if refused := config["refused"]:
         yield f"Refused at {refused['at']}: {refused['error']}"
+    for link in (each for each in cluster["links"] if each["too_slow"]):
+        yield f"The link from {link['from']} to {link['to']} is slower than the prefill"
+    for name, pool in cluster["pools"].items():
+        if pool["hindrance"]:
+            yield f"The {name} pool is {pool['hindrance']}"
     yield "Routers: " + ", ".join(f"{each['id']} {each['state']}" for each in cluster["routers"])
     if nodes := cluster["drained_nodes"]:
         yield f"Drained nodes: {', '.join(nodes)}"
@@ -138,8 +143,8 @@ def _link(link: dict[str, Any]) -> dict[str, Any]:
         "link": f"{link['from']} to {link['to']}",
         "backend": link["backend"],
         "transfers": link["transfers"],
+        "speed": link["bytes_per_s"] and f"{link['bytes_per_s'] / 1e9:.3g} GB/s",
         "a transfer": f"{1e3 * costs['transfer_s']:.3g} ms",
-        "a MB": f"{1e9 * costs['byte_s']:.3g} ms",
         "median error": _percent(costs["median_error"]),
     }
 

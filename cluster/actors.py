@@ -8,6 +8,8 @@ import gc
 import logging
 import os
 import sys
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from itertools import count
 from typing import TYPE_CHECKING
 
@@ -17,12 +19,11 @@ from twinpool.cluster.events import (
     Event,
     Progress,
     RouterReady,
-    Running,
     WorkerReady,
 )
 from twinpool.proto.errors import StartupError
 from twinpool.proto.pulse import WORKER_PULSE_S
-from twinpool.proto.settings import Directory, RouterSettings, WorkerSettings
+from twinpool.proto.settings import Directory, Place, RouterSettings, WorkerSettings
 from twinpool.router.control_plane import Overview, Question, Refusal
 from twinpool.router.tally import Tally
 
@@ -31,7 +32,17 @@ if TYPE_CHECKING:
     from twinpool.workers.worker import Worker
 
 _TALLY_S = 2.0  # what a router has counted since its last is lost if it dies
+_FETCH_NOTE_S = 60.0
 log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Arrival:
+    """What an actor needs to make itself at home on its node."""
+
+    environment: Mapping[str, str] = field(repr=False)  # it may hold HF_TOKEN
+    must_fetch_model: bool = False
+    download_dir: str | None = None
 
 
 def _freeze_heap() -> None:
@@ -43,15 +54,18 @@ def _freeze_heap() -> None:
 class _Actor:
     """Ray may run calls to an asynchronous actor out of order, so each update has a version."""
 
-    def __init__(self, user_home: str, node: str) -> None:
-        os.environ["HOME"] = user_home  # not Ray's private one: compiled kernels are cached here
+    def __init__(self, arrival: Arrival) -> None:
+        os.environ.update(arrival.environment)
+        self._arrival = arrival
         logging.basicConfig(format="%(levelname)s %(message)s")
         logging.getLogger("twinpool").setLevel(logging.INFO)
         self._task: asyncio.Task[None] | None = None
         self._events: asyncio.Queue[Event] = asyncio.Queue()
         self._tell = self._events.put_nowait
         self._version = -1
-        self._tell(Running(node, os.getpid()))
+
+    async def pid(self) -> int:
+        return os.getpid()
 
     async def next_event(self) -> Event:
         """The supervisor always has one of these calls waiting, so it sees a death at once."""
@@ -80,9 +94,13 @@ class _Actor:
 
 
 class WorkerActor(_Actor):
-    def __init__(self, user_home: str, node: str, worker_id: str, settings: WorkerSettings) -> None:
-        super().__init__(user_home, node)
-        self._node, self._id, self._settings = node, worker_id, settings
+    """One rank of a worker. Only the first has anything to say, until one ends."""
+
+    def __init__(
+        self, arrival: Arrival, worker_id: str, settings: WorkerSettings, place: Place
+    ) -> None:
+        super().__init__(arrival)
+        self._id, self._settings, self._place = worker_id, settings, place
         self._worker: Worker | None = None
 
     async def update(self, version: int, settings: WorkerSettings) -> None:
@@ -92,29 +110,43 @@ class WorkerActor(_Actor):
                 self._worker.retune(settings)
 
     async def _serve(self) -> None:
-        from twinpool.workers.worker import load_worker
+        from twinpool.workers.worker import follow, load_worker
 
         loop = asyncio.get_running_loop()
 
         def on_progress(phase: str) -> None:
             loop.call_soon_threadsafe(self._tell, Progress(phase))
 
-        worker = self._worker = await load_worker(self._id, self._settings, on_progress)
+        settings = await self._with_local_model()
+        if self._place.rank:
+            await follow(settings, self._place)
+        worker = self._worker = await load_worker(self._id, settings, on_progress, self._place)
         worker.retune(self._settings)
         _freeze_heap()
-        self._tell(WorkerReady(await worker.service.listen(self._node), worker.fingerprint))
+        self._tell(WorkerReady(await worker.service.listen(self._place.host), worker.fingerprint))
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(worker.service.run())
             while True:
                 self._tell(worker.service.pulse())
                 await asyncio.sleep(WORKER_PULSE_S)
 
+    async def _with_local_model(self) -> WorkerSettings:
+        if not self._arrival.must_fetch_model:
+            return self._settings
+        from twinpool.cluster.hub import on_this_node
+
+        with_weights = self._settings.engine.load_format != "dummy"
+        order = self._settings.checkpoint, self._arrival.download_dir, with_weights
+        fetching = asyncio.create_task(asyncio.to_thread(on_this_node, *order))
+        while not fetching.done():
+            self._tell(Progress("fetching the model"))  # a long download is no freeze
+            await asyncio.wait([fetching], timeout=_FETCH_NOTE_S)
+        return replace(self._settings, checkpoint=fetching.result())
+
 
 class RouterActor(_Actor):
-    def __init__(
-        self, user_home: str, node: str, settings: RouterSettings, directory: Directory
-    ) -> None:
-        super().__init__(user_home, node)
+    def __init__(self, arrival: Arrival, settings: RouterSettings, directory: Directory) -> None:
+        super().__init__(arrival)
         # transformers imports torch wherever it finds it: seconds, and 200 MB, for a tokenizer.
         sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
         os.environ.update(TRANSFORMERS_NO_ADVISORY_WARNINGS="1", TOKENIZERS_PARALLELISM="false")
@@ -137,7 +169,7 @@ class RouterActor(_Actor):
             future.set_result(answer)
 
     async def retire(self) -> None:
-        (await self._built()).retire()
+        await (await self._built()).retire()
 
     async def stop(self, grace_s: float) -> None:
         await (await self._built()).stop(grace_s)

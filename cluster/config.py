@@ -13,7 +13,7 @@ from pydantic import (
     model_validator,
 )
 
-from twinpool.proto.settings import Disaggregation, RouterSettings, Slo
+from twinpool.proto.settings import Disaggregation, RouterSettings, Slo, TransferSettings
 
 Count = Annotated[int, Field(ge=1, lt=2**31)]
 Size = Annotated[int, Field(ge=0, le=1024)]
@@ -95,15 +95,12 @@ class EngineConfig(Section):
 
 
 class PoolConfig(Section):
-    RESERVED = {
-        "accelerator_type": (),
-        "tensor_parallel_size": ("1",),
-    }
-
     replicas: Size | None = None
     min_replicas: Size | None = None
     max_replicas: Size | None = None
-    gpus: Annotated[float, Field(ge=0.01, le=1)] | None = None
+    tensor_parallel_size: int = Field(default=1, ge=1, le=128)
+    gpus: Annotated[float, Field(ge=0.01, le=128)] | None = None
+    accelerator_type: Annotated[str, Field(pattern=r"^[\w.-]+$")] | None = None
     cpus: Annotated[float, Field(ge=0.01, le=4096)] | None = None
     engine: EngineConfig = EngineConfig()
 
@@ -127,6 +124,15 @@ class PoolConfig(Section):
             raise ValueError(f"has min_replicas {least}, which is above max_replicas {most}")
         if not least <= (self.first_size or 0) <= most:
             raise ValueError(f"has replicas {self.replicas}, outside its range, {least} to {most}")
+        return self
+
+    @model_validator(mode="after")
+    def _has_a_gpu_for_each_rank(self) -> Self:
+        size, gpus = self.tensor_parallel_size, self.gpus
+        if gpus is not None and gpus != size and (gpus > 1 or size > 1):
+            raise ValueError(
+                f"has gpus {gpus:g} and tensor_parallel_size {size}, which should agree"
+            )
         return self
 
     @field_validator("engine")
@@ -161,8 +167,34 @@ class RouterConfig(Section):
 
 
 class TransferConfig(Section):
-    backend: Literal["auto", "grpc"] = "auto"
-    timeout_s: Amount = 30.0
+    backend: Literal["auto", "grpc", "shm", "nccl", "gloo"] = "auto"
+    timeout_s: Amount = TransferSettings.timeout_s
+    staging_mb: Annotated[int, Field(ge=1, le=1 << 16)] | None = None
+    max_groups: int = Field(default=TransferSettings.max_groups, ge=0, le=1024)
+
+
+class ClusterConfig(Section):
+    ray_address: Name | None = None
+    can_grow: bool = False
+    tls_cert_file: Name | None = None
+    tls_key_file: Name | None = None
+    tls_ca_file: Name | None = None
+    tls_server_name: Name = "twinpool"
+
+    @field_validator("ray_address")
+    @classmethod
+    def _names_a_cluster_that_we_are_in(cls, address: str | None) -> str | None:
+        if address and ("://" in address or address == "local"):
+            raise ValueError("should be auto or HOST:PORT, and serve must run on one of its nodes")
+        return address
+
+    @model_validator(mode="after")
+    def _has_both_halves_of_a_certificate(self) -> Self:
+        if (self.tls_cert_file or self.tls_key_file or self.tls_ca_file) and not (
+            self.tls_cert_file and self.tls_key_file
+        ):
+            raise ValueError("needs both tls_cert_file and tls_key_file for TLS")
+        return self
 
 
 class AutoscalerConfig(Section):
@@ -175,6 +207,7 @@ class Config(Section):
     model: Name
     revision: Name | None = None
     server: ServerConfig = ServerConfig()
+    cluster: ClusterConfig = ClusterConfig()
     slo: SloConfig = SloConfig()
     pools: PoolsConfig = PoolsConfig()
     router: RouterConfig = RouterConfig()

@@ -16,7 +16,7 @@ class Waiting:
 @dataclass(frozen=True)
 class Running:
     node: str
-    pid: int
+    pids: tuple[int, ...]  # one for each rank
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""What this machine has for workers to use."""
+"""What there is for workers to use."""
 
 import os
 import subprocess
@@ -13,13 +13,33 @@ _DRIVER_DEVICES = ("/dev/nvidiactl", "/dev/dxg")  # the second is WSL's
 
 
 @dataclass(frozen=True)
+class Node:
+    num_cores: float
+    num_gpus: float = 0
+    accelerator_types: frozenset[str] = frozenset()
+
+
+@dataclass(frozen=True)
 class Hardware:
-    num_cores: int
-    num_gpus: int = 0
+    nodes: tuple[Node, ...]  # those that may take workers
+    is_joined: bool = False  # they are another Ray cluster's, and not just this machine
+    are_gpus_real: bool = True  # Ray counts whatever it is told to
+
+    @property
+    def num_cores(self) -> int:
+        return int(sum(node.num_cores for node in self.nodes))
+
+    @property
+    def num_gpus(self) -> int:
+        return int(sum(node.num_gpus for node in self.nodes))
 
 
 def detect_hardware(cgroup: Path = Path("/sys/fs/cgroup")) -> Hardware:
-    return Hardware(_count_cores(cgroup), _count_gpus())
+    return Hardware((Node(_count_cores(cgroup), _count_gpus()),))
+
+
+def has_gpu_driver() -> bool:
+    return any(map(os.path.exists, _DRIVER_DEVICES))
 
 
 def _count_cores(cgroup: Path) -> int:
@@ -40,7 +60,7 @@ def _quota(cgroup: Path) -> int | None:
 
 def _count_gpus() -> int:
     """Those that this build of torch can use. A child asks, so that `serve` never loads torch."""
-    if not any(map(os.path.exists, _DRIVER_DEVICES)):
+    if not has_gpu_driver():
         return 0
     ask = "import torch; print(torch.cuda.device_count() if torch.cuda.is_available() else 0)"
     answer = subprocess.run([sys.executable, "-c", ask], capture_output=True, text=True)

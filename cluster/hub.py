@@ -39,6 +39,19 @@ def find_checkpoint(model: str, revision: str | None, download_dir: str | None) 
     return Checkpoint(model, snapshot, read_shape(snapshot), revision=snapshot.name)
 
 
+def on_this_node(
+    checkpoint: Checkpoint, download_dir: str | None, with_weights: bool
+) -> Checkpoint:
+    """The hub's cache locks each file as it is fetched, so a node's workers fetch it once."""
+    if not checkpoint.revision:
+        if not checkpoint.folder.is_dir():
+            raise StartupError(f"this node has no folder {checkpoint.folder}")
+        return checkpoint
+    ours = find_checkpoint(checkpoint.name, checkpoint.revision, download_dir)
+    download(ours, download_dir, with_weights)
+    return ours
+
+
 def download(checkpoint: Checkpoint, download_dir: str | None, with_weights: bool) -> None:
     """Complete a hub model's folder, showing progress. A folder of the user's is left alone."""
     if not checkpoint.revision:

@@ -1,10 +1,11 @@
 """From a config, a model and the hardware to what each process is started with."""
 
-import math
 from dataclasses import dataclass, fields, replace
+from pathlib import Path
 
-from twinpool.cluster.config import Config, EngineConfig, PoolConfig
-from twinpool.cluster.control.policy import Policy, PoolPolicy
+from twinpool.cluster.allotment import Share, allot
+from twinpool.cluster.config import ClusterConfig, Config, EngineConfig
+from twinpool.cluster.control.policy import Policy
 from twinpool.cluster.hardware import Hardware
 from twinpool.proto.errors import StartupError
 from twinpool.proto.model_shape import ModelShape
@@ -14,13 +15,19 @@ from twinpool.proto.settings import (
     EngineSettings,
     Pool,
     RouterSettings,
+    Security,
     Slo,
+    Tls,
+    TransferSettings,
     WorkerSettings,
 )
 
 _DEFAULT_BATCHED_TOKENS = {"cpu": 512, "cuda": 8192}  # the cost model keeps most steps shorter
+_DEFAULT_STAGING_MB = {"cpu": 64, "cuda": 512}
 _QUEUED_CONTEXTS = 128
-
+# Bytes a second, within a node and between two. A guess that is too low would never be put right,
+# since nothing would be sent.
+_LINK_GUESSES = {"cpu": (1e9, 0.5e9), "cuda": (20e9, 10e9)}
 # A worker can take new values of these without a restart, and so join a pool that has others.
 _SCHEDULER_KEYS = (
     "max_num_seqs",
@@ -34,8 +41,7 @@ _SCHEDULER_KEYS = (
 
 @dataclass(frozen=True)
 class PoolLayout:
-    cpus: float  # for each worker, as `gpus` is
-    gpus: float
+    share: Share
     worker: WorkerSettings
 
 
@@ -53,125 +59,116 @@ class Layout:
 
 
 def lay_out(
-    config: Config, checkpoint: Checkpoint, hardware: Hardware, running: Layout | None = None
+    config: Config,
+    checkpoint: Checkpoint,
+    hardware: Hardware,
+    secret: str = "",
+    running: Layout | None = None,
 ) -> Layout:
-    """The cores are shared out anew at each change, but `running` workers keep their GPUs."""
-    asked: dict[Pool, PoolConfig] = {name: getattr(config.pools, name) for name in POOLS}
+    if running:  # the nodes may have changed since
+        config = _on_device(config, running.pools["decode"].worker.engine.device)
     engines = {
-        name: _engine_settings(config.engine, pool.engine, checkpoint.shape, hardware)
-        for name, pool in asked.items()
+        pool: _engine_settings(
+            config.engine, getattr(config.pools, pool).engine, checkpoint.shape, hardware
+        )
+        for pool in POOLS
     }
-    on_gpus = engines["decode"].device == "cuda"
-    if engines["prefill"].device != engines["decode"].device:
+    device = engines["decode"].device
+    if engines["prefill"].device != device:
         raise StartupError("device differs between the pools; KV cannot move between the two kinds")
-    for name, pool in asked.items():
-        if pool.gpus and not on_gpus:
-            raise StartupError(f"pools.{name}.gpus is set, but the workers run on the CPU")
-    num_gpus = hardware.num_gpus if on_gpus else 0
-    first = _replicas(asked, num_gpus)
-    usual_gpus = min(1, _even_share(num_gpus, max(1, sum(first.values()))))
-    gpus = {p: running.pools[p].gpus if running else asked[p].gpus or usual_gpus for p in POOLS}
-    sizes = {
-        name: PoolPolicy(*(pool.size_range or (first[name],) * 2), first[name], gpus[name] or 1)
-        for name, pool in asked.items()
+    for pool in POOLS:
+        _check_ranks(pool, getattr(config.pools, pool).tensor_parallel_size, checkpoint)
+    kept = {pool: running.pools[pool].share for pool in POOLS} if running else None
+    allotment = allot(config, hardware, device == "cuda", kept)
+    security, slo = Security(secret, _tls(config.cluster)), Slo(**config.slo.model_dump())
+    pools = {
+        pool: PoolLayout(
+            share,
+            WorkerSettings(
+                checkpoint,
+                engines[pool],
+                share.num_threads,
+                share.memory_share,
+                _transfer_settings(config, device, hardware),
+                slo,
+                share.num_ranks,
+                security,
+            ),
+        )
+        for pool, share in allotment.shares.items()
     }
-    max_gpus = _max_gpus(config, sizes, num_gpus, is_starting=running is None)
-    most_in_all = int(min(sum(s.most for s in sizes.values()), _most_workers(sizes, max_gpus)))
-
-    pools: dict[Pool, PoolLayout] = {}
-    for name, pool in asked.items():
-        cpus = pool.cpus or _even_share(hardware.num_cores, most_in_all)
-        worker = WorkerSettings(
-            checkpoint,
-            engines[name],
-            num_threads=max(1, min(int(cpus), hardware.num_cores)),
-            memory_share=gpus[name] if on_gpus else 1 / most_in_all,
-            transfer_timeout_s=config.transfer.timeout_s,
-            slo=Slo(**config.slo.model_dump()),
-        )
-        pools[name] = PoolLayout(cpus, gpus[name], worker)
-
-    notes = []
-    if on_gpus and asked["prefill"].size_range is None and not first["prefill"]:
-        notes.append(
-            "There is no GPU to spare for a prefill worker, so prompts are computed where they are "
-            "decoded. Two workers on one GPU would hold the weights twice and take turns."
-        )
-    max_model_len = min(engines[name].max_model_len for name in POOLS if sizes[name].most)
+    policy = Policy(
+        allotment.sizes,
+        _are_alike(pools["prefill"], pools["decode"]),
+        allotment.max_gpus,
+        config.autoscaler.upscale_delay_s,
+        config.autoscaler.downscale_delay_s,
+        slo,
+        config.router.disaggregation,
+        config.router.replicas,
+        config.server.freeze_timeout_s,
+    )
+    max_model_len = min(engines[pool].max_model_len for pool in POOLS if policy.pools[pool].most)
     router = _router_settings(config, checkpoint, max_model_len)
-    return Layout(pools, _policy(config, sizes, max_gpus, pools), router, notes)
+    router = replace(router, security=security, link_guesses=_LINK_GUESSES[device])
+    return Layout(pools, policy, router, allotment.notes)
 
 
-def _max_gpus(
-    config: Config, sizes: dict[Pool, PoolPolicy], num_gpus: int, is_starting: bool
-) -> float:
-    def needed(pool: Pool) -> float:
-        size = sizes[pool]
-        return max(size.first or 0 if is_starting else 0, size.least) * size.gpus
-
-    total = max(sum(map(needed, POOLS)), sizes["decode"].gpus)
-    if num_gpus and total > num_gpus + 1e-6:
-        raise StartupError(f"the pools need {total:g} GPUs, and there are {num_gpus}")
-    cap = config.autoscaler.max_gpus or math.inf
-    if total > cap + 1e-6:
-        raise StartupError(f"autoscaler.max_gpus is {cap:g}, and the pools need at least {total:g}")
-    return min(cap, num_gpus or math.inf)
+def _on_device(config: Config, device: str) -> Config:
+    return config.model_copy(update={"engine": config.engine.model_copy(update={"device": device})})
 
 
-def _most_workers(sizes: dict[Pool, PoolPolicy], max_gpus: float) -> float:
-    return max_gpus / min(size.gpus for size in sizes.values()) + 1e-6
+def _check_ranks(pool: Pool, size: int, checkpoint: Checkpoint) -> None:
+    shape = checkpoint.shape
+    if size not in (sizes := shape.tensor_parallel_sizes):
+        raise StartupError(
+            f"pools.{pool}.tensor_parallel_size is {size}, which does not divide {checkpoint.name} "
+            f"({shape.num_heads} heads, {shape.num_kv_heads} KV heads, an inner width of "
+            f"{shape.intermediate_size}); these do: {', '.join(map(str, sizes))}"
+        )
 
 
-def _policy(
-    config: Config, sizes: dict[Pool, PoolPolicy], max_gpus: float, pools: dict[Pool, PoolLayout]
-) -> Policy:
-    prefill, decode = pools["prefill"], pools["decode"]
+def _are_alike(prefill: PoolLayout, decode: PoolLayout) -> bool:
     tuning = {key: getattr(decode.worker.engine, key) for key in _SCHEDULER_KEYS}
     retuned = replace(prefill.worker, engine=replace(prefill.worker.engine, **tuning))
-    return Policy(
-        sizes,
-        are_pools_alike=replace(prefill, worker=retuned) == decode,
-        max_gpus=max_gpus,
-        upscale_delay_s=config.autoscaler.upscale_delay_s,
-        downscale_delay_s=config.autoscaler.downscale_delay_s,
-        slo=decode.worker.slo,
-        disaggregation=config.router.disaggregation,
-        num_routers=config.router.replicas,
-        freeze_timeout_s=config.server.freeze_timeout_s,
+    return replace(prefill, worker=retuned) == decode
+
+
+def _tls(cluster: ClusterConfig) -> Tls | None:
+    if not (cluster.tls_cert_file and cluster.tls_key_file):
+        return None
+    names = (
+        cluster.tls_cert_file,
+        cluster.tls_key_file,
+        cluster.tls_ca_file or cluster.tls_cert_file,
     )
+    cert, key, ca = (str(Path(name).expanduser().absolute()) for name in names)
+    return Tls(cert, key, ca, cluster.tls_server_name)
 
 
-def _replicas(asked: dict[Pool, PoolConfig], num_gpus: int) -> dict[Pool, int]:
-    """To start with. Where none is given: one worker on a CPU, and on GPUs what is left of them."""
-    prefill, decode = asked["prefill"].first_size, asked["decode"].first_size
-    if not num_gpus:
-        return {
-            "prefill": 1 if prefill is None else prefill,
-            "decode": 1 if decode is None else decode,
-        }
-    prefill_gpus, decode_gpus = asked["prefill"].gpus or 1, asked["decode"].gpus or 1
-    if prefill is None:
-        spare = int((num_gpus - (decode or 1) * decode_gpus) / prefill_gpus + 1e-6)
-        prefill = max(0, spare if decode else min(spare, math.ceil(num_gpus / 4)))
-    if decode is None:
-        decode = max(1, int((num_gpus - prefill * prefill_gpus) / decode_gpus + 1e-6))
-    return {"prefill": prefill, "decode": decode}
-
-
-def _even_share(num_units: int, num_workers: int) -> float:
-    """Whole units each if there are enough; else a fraction that packs into whole ones."""
-    if num_units >= num_workers or not num_units:
-        return num_units // num_workers
-    return max(1, 100 // math.ceil(num_workers / num_units)) / 100
+def _transfer_settings(config: Config, device: str, hardware: Hardware) -> TransferSettings:
+    transfer = config.transfer
+    if {"cpu": "nccl", "cuda": "gloo"}[device] == transfer.backend:
+        raise StartupError(f"transfer.backend is {transfer.backend}, but the device is {device}")
+    # Memory is set aside for each group, so none is allowed where none could be used.
+    is_alone = device == "cuda" and hardware.num_gpus == 1 and not hardware.is_joined
+    has_groups = transfer.backend in ("auto", "nccl", "gloo") and not is_alone
+    return TransferSettings(
+        transfer.backend,
+        transfer.timeout_s,
+        (transfer.staging_mb or _DEFAULT_STAGING_MB[device]) << 20,
+        transfer.max_groups if has_groups else 0,
+    )
 
 
 def _engine_settings(
     common: EngineConfig, own: EngineConfig, shape: ModelShape, hardware: Hardware
 ) -> EngineSettings:
     engine = common.model_copy(update=own.model_dump(exclude_unset=True))
-    if engine.device == "cuda" and not hardware.num_gpus:
+    if engine.device == "cuda" and not (hardware.num_gpus or hardware.is_joined):
         raise StartupError("device is cuda, but torch finds no GPU on this machine")
-    device = "cuda" if hardware.num_gpus and engine.device != "cpu" else "cpu"
+    found = "cuda" if hardware.num_gpus and hardware.are_gpus_real else "cpu"
+    device = found if engine.device == "auto" else engine.device
     dtype = shape.checkpoint_dtype if engine.dtype == "auto" else engine.dtype
 
     max_model_len = engine.max_model_len or shape.max_positions

@@ -3,6 +3,7 @@
 A change is taken whole or not at all. It comes from the file being saved, or from `apply`.
 """
 
+from collections.abc import Callable
 from copy import deepcopy
 from dataclasses import replace
 from fnmatch import fnmatch
@@ -33,7 +34,7 @@ def is_live(key: KeyPath) -> bool:
 
 class LiveConfig:
     def __init__(
-        self, document: Document, flags: Flags, layout: Layout, hardware: Hardware
+        self, document: Document, flags: Flags, layout: Layout, hardware: Callable[[], Hardware]
     ) -> None:
         self.config = validate(document, flags)
         self.layout = layout
@@ -76,8 +77,11 @@ class LiveConfig:
                 f"{document.origin(fixed[0])}: {names} cannot change without a restart"
             )
         try:
-            layout = lay_out(config, self.layout.router.checkpoint, self._hardware, self.layout)
-            for worker in layout.workers:
+            hardware, router = self._hardware(), self.layout.router
+            layout = lay_out(
+                config, router.checkpoint, hardware, router.security.secret, self.layout
+            )
+            for worker in () if hardware.is_joined else layout.workers:
                 check_host_memory(worker)
         except StartupError as error:
             raise StartupError(f"{document.origin(())}: {error}") from None
@@ -90,16 +94,24 @@ def _leaves(config: Config) -> dict[KeyPath, Any]:
 
 
 def _cut_off_key(old: dict[KeyPath, Any], new: dict[KeyPath, Any], data: bytes) -> KeyPath | None:
-    """YAML that is cut short is often still YAML: the first keys of the last, and no more."""
-    if not new:
+    """YAML that is cut short is often still YAML, with just the first keys that the last had.
+
+    So is a file whose last keys were removed on purpose. That is believed if it ends with a whole
+    line, and no pool has lost its size.
+    """
+    text = data.replace(b"\0", b"")  # of UTF-16
+    given = list(new)[:-1] if text.rstrip().endswith(b":") else list(new)
+    kept = [key for key in given if key in old]
+    if kept != list(old)[: len(kept)]:
         return None
-    *whole, last = new
-    keys = list(old)
-    if keys[: len(whole)] != whole or len(keys) == len(whole):
-        return None
-    in_its_place = keys[len(whole)]
-    is_blank = data.rstrip(b"\0\r\n \t").endswith(b":")
-    if is_blank and in_its_place[: len(last)] == last and old.get(last, "") is not None:
-        return in_its_place
-    rest = keys[len(whole) + 1 :] if last == in_its_place else []
-    return next((key for key in rest if old[key]), None)
+    stated = {path[:end] for path in given for end in range(len(path) + 1)}
+    nulled = [key for key in given if not new[key]]
+    lost = [
+        key
+        for key in list(old)[len(kept) :]
+        if old[key]
+        and stated.isdisjoint(setting_of(key))
+        and not any(key[: len(each)] == each for each in nulled)
+    ]
+    is_torn = not text.endswith(b"\n") and (not given or given[-1] in old)
+    return next((key for key in lost if is_torn or len(setting_of(key)) > 1), None)

@@ -79,15 +79,18 @@ class Operations:
             take()
         except StartupError as error:
             return self._refuse(source, error)
+        except Exception as error:  # no config is to end a running cluster
+            return self._refuse(source, StartupError(f"it could not be read: {error!a:.300}"))
         self._taken, self._refused = Change(source, monotonic()), None
         self._display.note(f"The config is now that of {source}")
         self._on_config()
         return None
 
     def _refuse(self, source: str, error: StartupError) -> Refusal:
-        self._refused = Change(source, monotonic(), str(error))
-        self._display.note(f"The config was not changed: {error}")
-        return Refusal(400, str(error))
+        message = str(error).encode(errors="backslashreplace").decode()  # YAML can hold surrogates
+        self._refused = Change(source, monotonic(), message)
+        self._display.note(f"The config was not changed: {message}")
+        return Refusal(400, message)
 
     def _drain(self, target: str) -> Refusal | None:
         workers, nodes = self._controller.pools.members, self._nodes.nodes()
@@ -96,8 +99,11 @@ class Operations:
         elif target not in nodes:
             known = ", ".join([*workers, *sorted(nodes)])
             return Refusal(404, f"there is no worker or node {target!r}; there are {known}")
-        elif nodes == {target}:
-            return Refusal(409, f"{target} is the only node, so its work has nowhere to go")
+        elif (
+            nodes <= {target, *self._nodes.avoided_nodes()}
+            and not self._live.config.cluster.can_grow
+        ):
+            return Refusal(409, f"{target} is the only node left, so its work has nowhere to go")
         else:
             self._nodes.avoid(target)
             self._controller.drain_node(target)

@@ -57,6 +57,7 @@ def _pool(controller: Controller, pool: Pool) -> dict[str, Any]:
         "min_replicas": policy.least,
         "max_replicas": policy.most,
         "needed": round(need.workers, 2) if need and policy.least < policy.most else None,
+        "hindrance": controller.pools.hindrances.get(pool),
         **{state: states[state] for state in WORKER_STATES},
     }
 

@@ -10,6 +10,7 @@ from time import monotonic
 from typing import Any
 
 from twinpool.cluster import events
+from twinpool.cluster.actors import Arrival
 from twinpool.cluster.control import actions
 from twinpool.cluster.control.controller import Controller
 from twinpool.cluster.display import Display
@@ -29,11 +30,13 @@ _STOP_MARGIN_S = 10
 
 
 class Supervisor:
-    def __init__(self, live: LiveConfig, watch: FileWatch | None, display: Display) -> None:
+    def __init__(
+        self, live: LiveConfig, watch: FileWatch | None, arrival: Arrival, display: Display
+    ) -> None:
         self._live = live
         self._display = display
         self._controller = Controller(live.layout.policy, monotonic())
-        self._launcher = Launcher(self._on_event)
+        self._launcher = Launcher(self._on_event, arrival)
         self._operations = Operations(
             live, watch, self._controller, self._launcher, display, self._on_config
         )
@@ -91,7 +94,7 @@ class Supervisor:
         match action:
             case actions.StartWorker(worker_id, pool):
                 launcher.start_worker(
-                    worker_id, layout.pools[pool], partial(self._settings, worker_id)
+                    worker_id, layout.pools[pool].share, partial(self._settings, worker_id)
                 )
                 self._show(worker_id, "starting")
             case actions.ChangePool(worker_id):
@@ -116,8 +119,8 @@ class Supervisor:
             case events.Waiting(shortfall):
                 if controller.on_waiting(name, shortfall):
                     self._show(name, shortfall)
-            case events.Running(node, pid):
-                controller.on_running(name, node, pid, now)
+            case events.Running(node, pids):
+                controller.on_running(name, node, pids, now)
             case events.Progress(phase):
                 controller.on_progress(name, phase)
                 self._show(name, phase)

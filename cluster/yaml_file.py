@@ -90,7 +90,7 @@ def _compose(data: bytes, path: str) -> yaml.Node | None:
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise StartupError(f"{path} line {line}: {_explain(error, data)}") from None
-    except yaml.YAMLError:
+    except (yaml.YAMLError, ValueError, OverflowError):  # the last two: an escape past Unicode
         raise StartupError(f"{path} is not text in UTF-8 or UTF-16") from None
     except RecursionError:
         raise StartupError(f"{path} is nested too deeply") from None
@@ -122,7 +122,8 @@ def _entries(node: yaml.MappingNode, path: str) -> dict[str, tuple[int, yaml.Nod
 
 
 def _name(key: yaml.Node) -> str:
-    return key.value.replace("-", "_") if isinstance(key, yaml.ScalarNode) else "?"
+    is_text = isinstance(key, yaml.ScalarNode) and key.value.isprintable()
+    return str(key.value).replace("-", "_") if is_text else "?"
 
 
 def _leaf(key: str, node: yaml.Node) -> Any:

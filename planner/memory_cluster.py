@@ -113,7 +113,7 @@ class MemoryCluster:
             return
         self._unplaced.remove(worker_id)
         self._places[worker_id] = node
-        self.controller.on_running(worker_id, node, 0, self.clock.now)
+        self.controller.on_running(worker_id, node, (0,), self.clock.now)
         self._lane(worker_id).post(partial(self._open_worker, worker_id), self._site.start_s)
 
     def _open_worker(self, name: str) -> None:

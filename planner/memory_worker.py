@@ -14,6 +14,7 @@ from twinpool.workers.engine import outbox
 from twinpool.workers.engine.engine import Engine
 from twinpool.workers.engine.step import Plan, Sample, StepResult
 
+_CARRIAGE = pb.Carriage(backend="grpc")
 _CALIBRATION = [(1, 0, 1), (1, 2000, 1), (16, 0, 1), (1, 0, 8), (1, 0, 64), (1, 2000, 64)]
 
 
@@ -155,7 +156,9 @@ class MemoryWorker:
         self.handle(lambda: self.engine.receiver.on_offer(offer, self._clock.now))
 
     def _on_frame(self, seq_id: int, frame: pb.Frame) -> None:
-        self.handle(lambda: self.engine.receiver.on_frame(seq_id, frame, self._clock.now))
+        self.handle(
+            lambda: self.engine.receiver.on_frame(seq_id, frame, _CARRIAGE, self._clock.now)
+        )
 
     def _on_closed(self, seq_id: int) -> None:
         self._incoming.pop(seq_id, None)

@@ -19,7 +19,7 @@ _NUM_OVERRUNS = 200
 _ENOUGH_OVERRUNS = 20
 _OVERRUN_LIFE_S = 30.0  # of steps
 WIDEST_MARGIN = 3.0  # no chunk is small enough to hide a pause of the whole machine
-_LOOPBACK_TRANSFER_S, _LOOPBACK_BYTE_S = 0.002, 1 / 0.5e9  # about what gRPC does on one host
+_FIRST_TRANSFER_S = 0.002
 _BULK_BYTES = 1 << 20
 _NUM_TRANSFERS = 9
 _FIRST_MARGIN = 1.3  # until enough real steps have shown how noisy this machine is
@@ -153,17 +153,23 @@ class LinkModel:
     A small transfer is all latency, and a large one gives the time for a byte.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, guessed_bytes_per_s: float = 0.5e9) -> None:
         # Two guesses each, so that one stalled transfer is outvoted.
-        self._transfer_s = deque([_LOOPBACK_TRANSFER_S] * 2, maxlen=_NUM_TRANSFERS)
-        self._byte_s = deque([_LOOPBACK_BYTE_S] * 2, maxlen=_NUM_TRANSFERS)
+        self._transfer_s = deque([_FIRST_TRANSFER_S] * 2, maxlen=_NUM_TRANSFERS)
+        self._byte_s = deque([1 / guessed_bytes_per_s] * 2, maxlen=_NUM_TRANSFERS)
         self._errors: deque[float] = deque(maxlen=4 * _NUM_TRANSFERS)
         self.num_transfers = 0
+        self.backend = ""
         self.used_at = 0.0
 
     @property
     def median_error(self) -> float | None:
         return median(self._errors) if self._errors else None
+
+    @property
+    def is_measured(self) -> bool:
+        """Real transfers outvote the guesses at its speed."""
+        return len(self._byte_s) > 4
 
     @property
     def rates(self) -> tuple[float, float]:

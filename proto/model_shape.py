@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -52,6 +52,29 @@ class ModelShape:
         layer = attention + 3 * self.intermediate_size
         tables = self.vocab_size * (1 if self.tie_embeddings else 2)
         return (self.num_layers * layer + tables) * self.hidden_size * BYTES_PER_VALUE
+
+    @property
+    def tensor_parallel_sizes(self) -> list[int]:
+        """KV heads are divided among the ranks, or each is held by as many ranks as the next."""
+        return [
+            size
+            for size in range(1, self.num_heads + 1)
+            if self.num_heads % size == self.intermediate_size % size == 0
+            and 0 in (self.num_kv_heads % size, size % self.num_kv_heads)
+        ]
+
+    def of_one_rank(self, num_ranks: int) -> "ModelShape":
+        return replace(
+            self,
+            intermediate_size=self.intermediate_size // num_ranks,
+            num_heads=self.num_heads // num_ranks,
+            num_kv_heads=max(1, self.num_kv_heads // num_ranks),
+            vocab_size=-(-self.vocab_size // num_ranks),
+        )
+
+    def kv_heads_of(self, rank: int, num_ranks: int) -> range:
+        first = rank * self.num_kv_heads // num_ranks
+        return range(first, first + self.of_one_rank(num_ranks).num_kv_heads)
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -13,6 +13,9 @@ WORKER_STATES: tuple[WorkerState, ...] = ("starting", "ready", "draining")
 Device = Literal["cpu", "cuda"]
 Dtype = Literal["bfloat16", "float16"]
 Disaggregation = Literal["auto", "always", "never"]
+Backend = Literal["grpc", "shm", "nccl", "gloo"]
+BACKENDS: tuple[Backend, ...] = ("grpc", "shm", "nccl", "gloo")
+_LARGEST_FRAME_BYTES = 32 << 20
 
 
 @dataclass(frozen=True)
@@ -56,13 +59,58 @@ class EngineSettings:
 
 
 @dataclass(frozen=True)
+class Tls:
+    """Paths, which are read on each node. Both ends of a stream show the same certificate."""
+
+    cert_file: str
+    key_file: str
+    ca_file: str
+    server_name: str
+
+
+@dataclass(frozen=True)
+class Security:
+    """What the ports of workers ask of a caller."""
+
+    secret: str = field(default="", repr=False)
+    tls: Tls | None = None
+
+
+@dataclass(frozen=True)
+class TransferSettings:
+    backend: Backend | Literal["auto"] = "auto"
+    timeout_s: float = 30.0
+    staging_bytes: int = 64 << 20  # of each rank, for each direction
+    max_groups: int = 16  # of NCCL or gloo, open on one rank
+
+    @property
+    def frame_bytes(self) -> int:
+        return min(self.staging_bytes // 4, _LARGEST_FRAME_BYTES)
+
+
+@dataclass(frozen=True)
 class WorkerSettings:
     checkpoint: Checkpoint
     engine: EngineSettings = EngineSettings()
     num_threads: int = 1
     memory_share: float = 1.0  # of its GPU, or on a CPU of the machine: workers may share either
-    transfer_timeout_s: float = 30.0
+    transfer: TransferSettings = TransferSettings()
     slo: Slo = Slo()
+    num_ranks: int = 1  # the threads and the memory above are each one's
+    security: Security = Security()
+
+    @property
+    def rank_shape(self) -> ModelShape:
+        return self.checkpoint.shape.of_one_rank(self.num_ranks)
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a rank is. All ranks of one worker are on one machine."""
+
+    host: str = "127.0.0.1"  # the address at which other workers reach this machine
+    replica: str = ""  # with several ranks: a name that is theirs alone
+    rank: int = 0
 
 
 @dataclass(frozen=True)
@@ -75,6 +123,7 @@ class WorkerInfo:
     node: str | None = None
     pid: int | None = None
     address: str | None = None  # of its gRPC service, once it is ready
+    rank_pids: tuple[int, ...] = ()
     phase: str | None = None  # what it is doing or waiting for, while it starts
 
 
@@ -104,3 +153,6 @@ class RouterSettings:
     otlp_traces_endpoint: str | None = None
     api_key: str | None = field(default=None, repr=False)
     admin_key: str | None = field(default=None, repr=False)
+    security: Security = Security()
+    # What a link is taken to carry a second until it has been used: within a node, and between two.
+    link_guesses: tuple[float, float] = (0.5e9, 0.5e9)

@@ -204,14 +204,16 @@ class Progress(_message.Message):
     def __init__(self, seq_id: _Optional[int] = ..., num_computed_tokens: _Optional[int] = ...) -> None: ...
 
 class Delivery(_message.Message):
-    __slots__ = ("receiver_id", "num_bytes", "in_flight_s")
+    __slots__ = ("receiver_id", "num_bytes", "in_flight_s", "backend")
     RECEIVER_ID_FIELD_NUMBER: _ClassVar[int]
     NUM_BYTES_FIELD_NUMBER: _ClassVar[int]
     IN_FLIGHT_S_FIELD_NUMBER: _ClassVar[int]
+    BACKEND_FIELD_NUMBER: _ClassVar[int]
     receiver_id: str
     num_bytes: int
     in_flight_s: float
-    def __init__(self, receiver_id: _Optional[str] = ..., num_bytes: _Optional[int] = ..., in_flight_s: _Optional[float] = ...) -> None: ...
+    backend: str
+    def __init__(self, receiver_id: _Optional[str] = ..., num_bytes: _Optional[int] = ..., in_flight_s: _Optional[float] = ..., backend: _Optional[str] = ...) -> None: ...
 
 class Costs(_message.Message):
     __slots__ = ("step_s", "token_s", "pair_s", "context_s", "sample_s", "margin", "median_error")
@@ -248,18 +250,27 @@ class Load(_message.Message):
     def __init__(self, running: _Optional[int] = ..., waiting: _Optional[int] = ..., blocks_held: _Optional[int] = ..., blocks_total: _Optional[int] = ..., block_size: _Optional[int] = ..., slots_total: _Optional[int] = ...) -> None: ...
 
 class Counts(_message.Message):
-    __slots__ = ("prompt_tokens_computed", "prefix_cache_queries", "prefix_cache_hits", "preemptions", "kv_bytes_received")
+    __slots__ = ("prompt_tokens_computed", "prefix_cache_queries", "prefix_cache_hits", "preemptions", "kv_bytes_received", "fallbacks")
+    class KvBytesReceivedEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
     PROMPT_TOKENS_COMPUTED_FIELD_NUMBER: _ClassVar[int]
     PREFIX_CACHE_QUERIES_FIELD_NUMBER: _ClassVar[int]
     PREFIX_CACHE_HITS_FIELD_NUMBER: _ClassVar[int]
     PREEMPTIONS_FIELD_NUMBER: _ClassVar[int]
     KV_BYTES_RECEIVED_FIELD_NUMBER: _ClassVar[int]
+    FALLBACKS_FIELD_NUMBER: _ClassVar[int]
     prompt_tokens_computed: int
     prefix_cache_queries: int
     prefix_cache_hits: int
     preemptions: int
-    kv_bytes_received: int
-    def __init__(self, prompt_tokens_computed: _Optional[int] = ..., prefix_cache_queries: _Optional[int] = ..., prefix_cache_hits: _Optional[int] = ..., preemptions: _Optional[int] = ..., kv_bytes_received: _Optional[int] = ...) -> None: ...
+    kv_bytes_received: _containers.ScalarMap[str, int]
+    fallbacks: int
+    def __init__(self, prompt_tokens_computed: _Optional[int] = ..., prefix_cache_queries: _Optional[int] = ..., prefix_cache_hits: _Optional[int] = ..., preemptions: _Optional[int] = ..., kv_bytes_received: _Optional[_Mapping[str, int]] = ..., fallbacks: _Optional[int] = ...) -> None: ...
 
 class Output(_message.Message):
     __slots__ = ("seq_id", "index", "tokens", "finish")
@@ -334,7 +345,7 @@ class Shipment(_message.Message):
     def __init__(self, offer: _Optional[_Union[Offer, _Mapping]] = ..., frame: _Optional[_Union[Frame, _Mapping]] = ...) -> None: ...
 
 class Offer(_message.Message):
-    __slots__ = ("request", "router_id", "receiver_id", "fingerprint", "is_move", "least_s")
+    __slots__ = ("request", "router_id", "receiver_id", "fingerprint", "is_move", "least_s", "ranks")
     class FingerprintEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -348,42 +359,163 @@ class Offer(_message.Message):
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     IS_MOVE_FIELD_NUMBER: _ClassVar[int]
     LEAST_S_FIELD_NUMBER: _ClassVar[int]
+    RANKS_FIELD_NUMBER: _ClassVar[int]
     request: Request
     router_id: str
     receiver_id: str
     fingerprint: _containers.ScalarMap[str, str]
     is_move: bool
     least_s: float
-    def __init__(self, request: _Optional[_Union[Request, _Mapping]] = ..., router_id: _Optional[str] = ..., receiver_id: _Optional[str] = ..., fingerprint: _Optional[_Mapping[str, str]] = ..., is_move: _Optional[bool] = ..., least_s: _Optional[float] = ...) -> None: ...
+    ranks: _containers.RepeatedCompositeFieldContainer[Endpoint]
+    def __init__(self, request: _Optional[_Union[Request, _Mapping]] = ..., router_id: _Optional[str] = ..., receiver_id: _Optional[str] = ..., fingerprint: _Optional[_Mapping[str, str]] = ..., is_move: _Optional[bool] = ..., least_s: _Optional[float] = ..., ranks: _Optional[_Iterable[_Union[Endpoint, _Mapping]]] = ...) -> None: ...
 
 class Frame(_message.Message):
-    __slots__ = ("start", "end", "head_start", "head_end", "data", "token_ids", "is_last")
+    __slots__ = ("start", "end", "data", "token_ids", "is_last")
     START_FIELD_NUMBER: _ClassVar[int]
     END_FIELD_NUMBER: _ClassVar[int]
-    HEAD_START_FIELD_NUMBER: _ClassVar[int]
-    HEAD_END_FIELD_NUMBER: _ClassVar[int]
     DATA_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     IS_LAST_FIELD_NUMBER: _ClassVar[int]
     start: int
     end: int
-    head_start: int
-    head_end: int
     data: bytes
     token_ids: _containers.RepeatedScalarFieldContainer[int]
     is_last: bool
-    def __init__(self, start: _Optional[int] = ..., end: _Optional[int] = ..., head_start: _Optional[int] = ..., head_end: _Optional[int] = ..., data: _Optional[bytes] = ..., token_ids: _Optional[_Iterable[int]] = ..., is_last: _Optional[bool] = ...) -> None: ...
+    def __init__(self, start: _Optional[int] = ..., end: _Optional[int] = ..., data: _Optional[bytes] = ..., token_ids: _Optional[_Iterable[int]] = ..., is_last: _Optional[bool] = ...) -> None: ...
 
 class Receipt(_message.Message):
-    __slots__ = ("held", "pending", "yielded", "refused", "arrived")
+    __slots__ = ("held", "pending", "yielded", "refused", "arrived", "backend")
     HELD_FIELD_NUMBER: _ClassVar[int]
     PENDING_FIELD_NUMBER: _ClassVar[int]
     YIELDED_FIELD_NUMBER: _ClassVar[int]
     REFUSED_FIELD_NUMBER: _ClassVar[int]
     ARRIVED_FIELD_NUMBER: _ClassVar[int]
+    BACKEND_FIELD_NUMBER: _ClassVar[int]
     held: int
     pending: bool
     yielded: bool
     refused: str
     arrived: int
-    def __init__(self, held: _Optional[int] = ..., pending: _Optional[bool] = ..., yielded: _Optional[bool] = ..., refused: _Optional[str] = ..., arrived: _Optional[int] = ...) -> None: ...
+    backend: str
+    def __init__(self, held: _Optional[int] = ..., pending: _Optional[bool] = ..., yielded: _Optional[bool] = ..., refused: _Optional[str] = ..., arrived: _Optional[int] = ..., backend: _Optional[str] = ...) -> None: ...
+
+class Endpoint(_message.Message):
+    __slots__ = ("address", "node", "gpu", "head_start", "head_end")
+    ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    NODE_FIELD_NUMBER: _ClassVar[int]
+    GPU_FIELD_NUMBER: _ClassVar[int]
+    HEAD_START_FIELD_NUMBER: _ClassVar[int]
+    HEAD_END_FIELD_NUMBER: _ClassVar[int]
+    address: str
+    node: str
+    gpu: str
+    head_start: int
+    head_end: int
+    def __init__(self, address: _Optional[str] = ..., node: _Optional[str] = ..., gpu: _Optional[str] = ..., head_start: _Optional[int] = ..., head_end: _Optional[int] = ...) -> None: ...
+
+class FetchOrder(_message.Message):
+    __slots__ = ("transfer_id", "start", "end", "sources")
+    TRANSFER_ID_FIELD_NUMBER: _ClassVar[int]
+    START_FIELD_NUMBER: _ClassVar[int]
+    END_FIELD_NUMBER: _ClassVar[int]
+    SOURCES_FIELD_NUMBER: _ClassVar[int]
+    transfer_id: int
+    start: int
+    end: int
+    sources: _containers.RepeatedCompositeFieldContainer[Endpoint]
+    def __init__(self, transfer_id: _Optional[int] = ..., start: _Optional[int] = ..., end: _Optional[int] = ..., sources: _Optional[_Iterable[_Union[Endpoint, _Mapping]]] = ...) -> None: ...
+
+class DropOrder(_message.Message):
+    __slots__ = ("transfer_id", "end")
+    TRANSFER_ID_FIELD_NUMBER: _ClassVar[int]
+    END_FIELD_NUMBER: _ClassVar[int]
+    transfer_id: int
+    end: int
+    def __init__(self, transfer_id: _Optional[int] = ..., end: _Optional[int] = ...) -> None: ...
+
+class Carriage(_message.Message):
+    __slots__ = ("backend", "fallbacks", "error")
+    BACKEND_FIELD_NUMBER: _ClassVar[int]
+    FALLBACKS_FIELD_NUMBER: _ClassVar[int]
+    ERROR_FIELD_NUMBER: _ClassVar[int]
+    backend: str
+    fallbacks: int
+    error: str
+    def __init__(self, backend: _Optional[str] = ..., fallbacks: _Optional[int] = ..., error: _Optional[str] = ...) -> None: ...
+
+class LinkMessage(_message.Message):
+    __slots__ = ("open", "refused", "want", "ready", "segment", "meeting")
+    class Want(_message.Message):
+        __slots__ = ("transfer_id", "start", "head_start", "head_end")
+        TRANSFER_ID_FIELD_NUMBER: _ClassVar[int]
+        START_FIELD_NUMBER: _ClassVar[int]
+        HEAD_START_FIELD_NUMBER: _ClassVar[int]
+        HEAD_END_FIELD_NUMBER: _ClassVar[int]
+        transfer_id: int
+        start: int
+        head_start: int
+        head_end: int
+        def __init__(self, transfer_id: _Optional[int] = ..., start: _Optional[int] = ..., head_start: _Optional[int] = ..., head_end: _Optional[int] = ...) -> None: ...
+    OPEN_FIELD_NUMBER: _ClassVar[int]
+    REFUSED_FIELD_NUMBER: _ClassVar[int]
+    WANT_FIELD_NUMBER: _ClassVar[int]
+    READY_FIELD_NUMBER: _ClassVar[int]
+    SEGMENT_FIELD_NUMBER: _ClassVar[int]
+    MEETING_FIELD_NUMBER: _ClassVar[int]
+    open: str
+    refused: str
+    want: LinkMessage.Want
+    ready: int
+    segment: str
+    meeting: Meeting
+    def __init__(self, open: _Optional[str] = ..., refused: _Optional[str] = ..., want: _Optional[_Union[LinkMessage.Want, _Mapping]] = ..., ready: _Optional[int] = ..., segment: _Optional[str] = ..., meeting: _Optional[_Union[Meeting, _Mapping]] = ...) -> None: ...
+
+class Meeting(_message.Message):
+    __slots__ = ("entries", "is_done")
+    class EntriesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: bytes
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[bytes] = ...) -> None: ...
+    ENTRIES_FIELD_NUMBER: _ClassVar[int]
+    IS_DONE_FIELD_NUMBER: _ClassVar[int]
+    entries: _containers.ScalarMap[str, bytes]
+    is_done: bool
+    def __init__(self, entries: _Optional[_Mapping[str, bytes]] = ..., is_done: _Optional[bool] = ...) -> None: ...
+
+class RankPlan(_message.Message):
+    __slots__ = ("scatters", "chunks", "gathers", "num_threads")
+    class Part(_message.Message):
+        __slots__ = ("transfer_id", "start", "end", "block_ids", "token_ids", "is_sampled")
+        TRANSFER_ID_FIELD_NUMBER: _ClassVar[int]
+        START_FIELD_NUMBER: _ClassVar[int]
+        END_FIELD_NUMBER: _ClassVar[int]
+        BLOCK_IDS_FIELD_NUMBER: _ClassVar[int]
+        TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+        IS_SAMPLED_FIELD_NUMBER: _ClassVar[int]
+        transfer_id: int
+        start: int
+        end: int
+        block_ids: _containers.RepeatedScalarFieldContainer[int]
+        token_ids: _containers.RepeatedScalarFieldContainer[int]
+        is_sampled: bool
+        def __init__(self, transfer_id: _Optional[int] = ..., start: _Optional[int] = ..., end: _Optional[int] = ..., block_ids: _Optional[_Iterable[int]] = ..., token_ids: _Optional[_Iterable[int]] = ..., is_sampled: _Optional[bool] = ...) -> None: ...
+    SCATTERS_FIELD_NUMBER: _ClassVar[int]
+    CHUNKS_FIELD_NUMBER: _ClassVar[int]
+    GATHERS_FIELD_NUMBER: _ClassVar[int]
+    NUM_THREADS_FIELD_NUMBER: _ClassVar[int]
+    scatters: _containers.RepeatedCompositeFieldContainer[RankPlan.Part]
+    chunks: _containers.RepeatedCompositeFieldContainer[RankPlan.Part]
+    gathers: _containers.RepeatedCompositeFieldContainer[RankPlan.Part]
+    num_threads: int
+    def __init__(self, scatters: _Optional[_Iterable[_Union[RankPlan.Part, _Mapping]]] = ..., chunks: _Optional[_Iterable[_Union[RankPlan.Part, _Mapping]]] = ..., gathers: _Optional[_Iterable[_Union[RankPlan.Part, _Mapping]]] = ..., num_threads: _Optional[int] = ...) -> None: ...
+
+class RankReady(_message.Message):
+    __slots__ = ("endpoint", "num_blocks")
+    ENDPOINT_FIELD_NUMBER: _ClassVar[int]
+    NUM_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    endpoint: Endpoint
+    num_blocks: int
+    def __init__(self, endpoint: _Optional[_Union[Endpoint, _Mapping]] = ..., num_blocks: _Optional[int] = ...) -> None: ...

@@ -142,3 +142,124 @@ class Worker:
             timeout,
             metadata,
             _registered_method=True)
+
+
+class DockStub:
+    """Each rank of a worker has a dock, where KV waits between its cache and a link. Its leader calls
+    these two. A dock also serves `Link`, whose messages are LinkMessages and bare bytes.
+    """
+
+    def __init__(self, channel):
+        """Constructor.
+
+        Args:
+            channel: A grpc.Channel.
+        """
+        self.Fetch = channel.unary_unary(
+                '/twinpool.Dock/Fetch',
+                request_serializer=twinpool_dot_proto_dot_worker__pb2.FetchOrder.SerializeToString,
+                response_deserializer=twinpool_dot_proto_dot_worker__pb2.Carriage.FromString,
+                _registered_method=True)
+        self.Drop = channel.unary_unary(
+                '/twinpool.Dock/Drop',
+                request_serializer=twinpool_dot_proto_dot_worker__pb2.DropOrder.SerializeToString,
+                response_deserializer=twinpool_dot_proto_dot_worker__pb2.Carriage.FromString,
+                _registered_method=True)
+
+
+class DockServicer:
+    """Each rank of a worker has a dock, where KV waits between its cache and a link. Its leader calls
+    these two. A dock also serves `Link`, whose messages are LinkMessages and bare bytes.
+    """
+
+    def Fetch(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Drop(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+
+def add_DockServicer_to_server(servicer, server):
+    rpc_method_handlers = {
+            'Fetch': grpc.unary_unary_rpc_method_handler(
+                    servicer.Fetch,
+                    request_deserializer=twinpool_dot_proto_dot_worker__pb2.FetchOrder.FromString,
+                    response_serializer=twinpool_dot_proto_dot_worker__pb2.Carriage.SerializeToString,
+            ),
+            'Drop': grpc.unary_unary_rpc_method_handler(
+                    servicer.Drop,
+                    request_deserializer=twinpool_dot_proto_dot_worker__pb2.DropOrder.FromString,
+                    response_serializer=twinpool_dot_proto_dot_worker__pb2.Carriage.SerializeToString,
+            ),
+    }
+    generic_handler = grpc.method_handlers_generic_handler(
+            'twinpool.Dock', rpc_method_handlers)
+    server.add_generic_rpc_handlers((generic_handler,))
+    server.add_registered_method_handlers('twinpool.Dock', rpc_method_handlers)
+
+
+ # This class is part of an EXPERIMENTAL API.
+class Dock:
+    """Each rank of a worker has a dock, where KV waits between its cache and a link. Its leader calls
+    these two. A dock also serves `Link`, whose messages are LinkMessages and bare bytes.
+    """
+
+    @staticmethod
+    def Fetch(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/twinpool.Dock/Fetch',
+            twinpool_dot_proto_dot_worker__pb2.FetchOrder.SerializeToString,
+            twinpool_dot_proto_dot_worker__pb2.Carriage.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Drop(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/twinpool.Dock/Drop',
+            twinpool_dot_proto_dot_worker__pb2.DropOrder.SerializeToString,
+            twinpool_dot_proto_dot_worker__pb2.Carriage.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)

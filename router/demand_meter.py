@@ -1,6 +1,6 @@
 """What this router's requests ask of each pool, wherever they were placed: for the autoscaler."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 from twinpool.proto.cost import Work
 from twinpool.proto.pulse import Demand, Flow
@@ -25,6 +25,13 @@ class DemandMeter:
         work = _prompt(start, choice.num_tokens)
         is_short = option is not None and option.is_short_and_local
         self._flows.append(Flow(short_prompts=work) if is_short else Flow(prompts=work))
+
+    def on_refused(self, choices: Iterable[Choice]) -> None:
+        """It is demand all the same, and the very sign that a pool is too small."""
+        for choice in choices:
+            self.on_placed(choice, None)
+            self._count(choice, min(choice.params.max_tokens, self._placer.usual_length))
+            del self._counted[choice]
 
     def on_ended(self, choice: Choice) -> None:
         if choice in self._counted:

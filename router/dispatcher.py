@@ -63,9 +63,13 @@ class Dispatcher:
 
     def submit(self, prompts: Sequence[Sequence[Choice]], now: float) -> None:
         """Start a request, given the choices of each prompt, or raise a 429 and start nothing."""
-        self.check_room(*size_of(prompts))
-        if self._settings.refuse_late_requests and self._lives:
-            self._check_on_time(prompts[0][0], now)
+        try:
+            self.check_room(*size_of(prompts))
+            if self._settings.refuse_late_requests and self._lives:
+                self._check_on_time(prompts[0][0], now)
+        except ApiError:
+            self._meter.on_refused([choices[0] for choices in prompts])
+            raise
         # A prompt's first choice goes ahead, so that the others find it cached.
         for leader, *followers in prompts:
             self.backlog.add((leader, *followers))
@@ -116,6 +120,9 @@ class Dispatcher:
             self._attach(worker_id, report, now)
             return
         worker.update(report, now)
+        for delivery in report.deliveries:
+            if delivery.num_bytes and (receiver := self.workers.get(delivery.receiver_id)):
+                worker.note_delivery(receiver, delivery, now)
         for progress in report.progress:
             attempt = self._attempts.get(progress.seq_id)
             if attempt and attempt is self._lives[attempt.choice].attempt:
@@ -141,7 +148,7 @@ class Dispatcher:
 
     def _attach(self, worker_id: str, snapshot: pb.Report, now: float) -> None:
         [info] = (info for info in self.directory.workers if info.id == worker_id)
-        worker = self.workers[worker_id] = WorkerView(info)
+        worker = self.workers[worker_id] = WorkerView(info, self._settings.link_guesses)
         worker.update(snapshot, now)
         self._on_workers_changed(now)
 
@@ -240,7 +247,9 @@ class Dispatcher:
         choice = life.choice
         self._attempts.abandon(life)
         if life.verdict:
-            self._fail(choice, ApiError(500, f"{life.verdict}; in the last, {reason}"))
+            self._fail(
+                choice, ApiError(500, f"{life.verdict}; in the last, {reason}", is_final=True)
+            )
         else:
             choice.num_rebuilds += 1
             choice.timeline.enter("queue", now)

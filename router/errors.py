@@ -13,12 +13,14 @@ class ApiError(Exception):
         param: str | None = None,
         code: str | None = None,
         retry_after_s: int | None = None,
+        is_final: bool = False,
     ) -> None:
         super().__init__(message)
         self.status = status
         self.message = message
         self.param = param
         self.code = code
+        self.is_final = is_final  # sending the request again would do harm
         self.retry_after_s = retry_after_s or (_UNAVAILABLE_RETRY_S if status == 503 else None)
 
     def body(self) -> dict[str, Any]:

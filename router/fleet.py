@@ -6,8 +6,10 @@ import secrets
 from collections.abc import Callable, Sequence
 from time import monotonic
 from typing import Any
+from weakref import WeakSet
 
 from twinpool.proto import worker_pb2 as pb
+from twinpool.proto.cost import LinkModel
 from twinpool.proto.pulse import ROUTER_PULSE_S, RouterPulse
 from twinpool.proto.settings import Directory, RouterSettings
 from twinpool.router.actions import Action, Deliver, Fail, Moved, Placed, PlaceSoon, Rebuilt, Send
@@ -18,6 +20,7 @@ from twinpool.router.link import WorkerLink
 from twinpool.router.metrics import Metrics
 from twinpool.router.status import link_status, worker_status
 from twinpool.router.tally import Tally
+from twinpool.router.worker_view import WorkerView
 
 Listener = Callable[[Deliver | Fail], None]
 log = logging.getLogger(__name__)
@@ -26,6 +29,9 @@ log = logging.getLogger(__name__)
 class Fleet:
     def __init__(self, settings: RouterSettings, metrics: Metrics) -> None:
         self._metrics = metrics
+        self._security = settings.security
+        self._kv_bytes_per_token = settings.checkpoint.shape.kv_bytes_per_token
+        self._slow_links: WeakSet[LinkModel] = WeakSet()  # those that have had their warning
         self._router_id = secrets.token_hex(8)
         # A random start keeps the attempt ids of different routers apart.
         self._dispatcher = Dispatcher(settings, secrets.randbits(63), monotonic())
@@ -51,7 +57,9 @@ class Fleet:
             self._links.pop(worker_id).close()
         for info in directory.workers:
             if info.address and info.id not in self._links:
-                self._links[info.id] = WorkerLink(self._router_id, info.id, info.address, self)
+                self._links[info.id] = WorkerLink(
+                    self._router_id, info.id, info.address, self._security, self
+                )
 
     def check_room(self, num_unparsed: int) -> None:
         self._dispatcher.check_room(1, 1, num_unparsed)
@@ -89,7 +97,7 @@ class Fleet:
             self._metrics.counters(),
             num_choices=dispatcher.num_choices,
             queued=dispatcher.backlog.size,
-            links=link_status(dispatcher.workers),
+            links=link_status(dispatcher.workers, self._kv_bytes_per_token),
         )
 
     def worker_status(self) -> list[dict[str, Any]]:
@@ -105,11 +113,23 @@ class Fleet:
         self._metrics.on_report(self._dispatcher.workers[worker_id].info, report)
         if is_snapshot:
             self._on_workers_changed()
+        for delivery in report.deliveries:
+            self._warn_if_slow(self._dispatcher.workers[worker_id], delivery.receiver_id)
         self._flush()
 
     def on_link_down(self, worker_id: str) -> None:
         self._dispatcher.detach(worker_id, monotonic())
         self._flush()
+
+    def _warn_if_slow(self, sender: WorkerView, receiver_id: str) -> None:
+        link, size = sender.links.get(receiver_id), self._kv_bytes_per_token
+        if link and link not in self._slow_links and sender.outruns(link, size):
+            self._slow_links.add(link)
+            log.warning(
+                "the %s link from %s to %s carries %.0f tokens' KV a second, fewer than are read%s",
+                *(link.backend, sender.info.id, receiver_id, 1 / (link.rates[1] * size)),
+                "; NCCL_DEBUG=INFO shows if it fell back to sockets" * (link.backend == "nccl"),
+            )
 
     def _on_workers_changed(self) -> None:
         caches = (view.num_kv_tokens for view in self._dispatcher.workers.values())

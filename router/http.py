@@ -26,6 +26,8 @@ def error_response(error: ApiError) -> Response:
     response = json_response(error.body(), error.status)
     if error.retry_after_s:
         response.headers["Retry-After"] = str(error.retry_after_s)
+    if error.is_final:
+        response.headers["X-Should-Retry"] = "false"  # OpenAI's clients retry a 500 without it
     return response
 
 

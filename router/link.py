@@ -7,7 +7,8 @@ from typing import Protocol
 import grpc
 
 from twinpool.proto import worker_pb2 as pb
-from twinpool.proto.streams import CLIENT_OPTIONS, duplex
+from twinpool.proto.settings import Security
+from twinpool.proto.streams import credentials, dial, duplex
 from twinpool.proto.worker_pb2_grpc import WorkerStub
 
 _REDIAL_S = 0.5
@@ -25,7 +26,10 @@ class LinkEvents(Protocol):
 class WorkerLink:
     """Dials until it is closed."""
 
-    def __init__(self, router_id: str, worker_id: str, address: str, events: LinkEvents) -> None:
+    def __init__(
+        self, router_id: str, worker_id: str, address: str, security: Security, events: LinkEvents
+    ) -> None:
+        self._security = security
         self._hello = pb.Command(hello=pb.Hello(router_id=router_id))
         self._worker_id = worker_id
         self._address = address
@@ -53,8 +57,8 @@ class WorkerLink:
     async def _attach(self) -> None:
         self._commands = asyncio.Queue()  # what the last stream left unsent is void
         self.send(self._hello)
-        async with grpc.aio.insecure_channel(self._address, CLIENT_OPTIONS) as channel:
-            call = WorkerStub(channel).Attach()
+        async with dial(self._address, self._security) as channel:
+            call = WorkerStub(channel).Attach(metadata=credentials(self._security))
             await duplex(call, self._on_report, self._commands, call.write)
 
     def _on_report(self, report: pb.Report) -> None:

@@ -15,7 +15,7 @@ from prometheus_client.registry import Collector
 from prometheus_client.samples import Sample
 
 from twinpool.proto import worker_pb2 as pb
-from twinpool.proto.settings import POOLS, WORKER_STATES, RouterSettings, WorkerInfo
+from twinpool.proto.settings import BACKENDS, POOLS, WORKER_STATES, RouterSettings, WorkerInfo
 from twinpool.router.choice import Choice, Route
 from twinpool.router.records import Record
 from twinpool.router.tally import Series, Tally
@@ -79,6 +79,7 @@ class Metrics:
         counter = self._counter
         self._computed = counter("twinpool_prompt_tokens_computed", "Prompt tokens run.", "pool")
         self._kv_bytes = counter("twinpool_kv_transfer_bytes", "KV received.", "backend")
+        self._fallbacks = counter("twinpool_kv_transfer_fallbacks", "Links on a lesser backend.")
         self._placed = counter("twinpool_requests", "Requests, as first placed.", "placement")
         self._good = counter("twinpool_requests_within_slo", "Requests that met every target.")
         self._refused = counter("twinpool_requests_refused", "HTTP requests that got a 429.")
@@ -91,7 +92,8 @@ class Metrics:
             registry=self._registry,
             buckets=_SECONDS,
         )
-        self._kv_bytes.labels("grpc")
+        for backend in BACKENDS:
+            self._kv_bytes.labels(backend)
         for pool in POOLS:
             self._computed.labels(pool)
         for placement in ("split", "local"):
@@ -140,7 +142,9 @@ class Metrics:
             self._queries.inc(counts.prefix_cache_queries)
             self._hits.inc(counts.prefix_cache_hits)
             self._preemptions.inc(counts.preemptions)
-            self._kv_bytes.labels("grpc").inc(counts.kv_bytes_received)
+            self._fallbacks.inc(counts.fallbacks)
+            for backend, num_bytes in counts.kv_bytes_received.items():
+                self._kv_bytes.labels(backend).inc(num_bytes)
 
     def counters(self) -> dict[Series, float]:
         """Histograms' samples too."""

@@ -90,7 +90,7 @@ class Placer:
             for worker in workers
             if worker.info.state == "ready"
             and (is_leaving or worker.info.pool == "decode")
-            and worker.num_kv_tokens >= choice.num_tokens + choice.num_tokens_left
+            and _could_hold(worker, choice)
         ]
         if is_leaving:
             options = [each for each in options if each.fullness <= 1]
@@ -102,7 +102,9 @@ class Placer:
         self, choice: Choice, workers: Collection[WorkerView], mode: Disaggregation, now: float
     ) -> Placement | None:
         ready = [worker for worker in workers if worker.info.state == "ready"]
-        options = list(self._options(choice, ready, mode, now))
+        roomy = [worker for worker in ready if _could_hold(worker, choice)]
+        # One that has been served waits for a worker as large. Any worker will refuse a new one.
+        options = list(self._options(choice, roomy or ([] if choice.route else ready), mode, now))
         if not options:
             return None
         best, *rest = nsmallest(2, options, key=lambda option: option.score)
@@ -159,10 +161,14 @@ class Placer:
         if decode.worker is sender:
             return 0, 0
         num_bytes = (booking.num_tokens - num_cached_tokens) * self._kv_bytes_per_token
-        transfer_s = sender.links[decode.worker.info.id].of(num_bytes)
+        transfer_s = sender.link_to(decode.worker).of(num_bytes)
         # The receiver ends a step before it takes in the last frame, and another before it resumes.
         waits_s = 2 * decode.step_s
         return transfer_s + waits_s, transfer_s - booking.prefill_s(sender.costs)
+
+
+def _could_hold(worker: WorkerView, choice: Choice) -> bool:
+    return worker.num_kv_tokens >= choice.num_tokens + choice.num_tokens_left
 
 
 def _prefill_rank(forecast: PrefillForecast) -> tuple[int, float, int]:

@@ -17,6 +17,7 @@ from twinpool.router.text.tokenizer import Tokenizer
 
 _KEEP_ALIVE_S = 75  # longer than clients and proxies keep theirs, so it is they who hang up
 _LAST_WRITE_S = 2
+_NOTICE_S = 3
 _RETIREMENT_S = 3600
 
 
@@ -61,8 +62,16 @@ class RouterServer:
         self._http.config.timeout_graceful_shutdown = _LAST_WRITE_S
         self._exit()
 
-    def retire(self) -> None:
-        """Leave the port to the other routers, and finish what is in flight."""
+    async def retire(self) -> None:
+        """Leave the port to the other routers, and finish what is in flight.
+
+        Clients have a while to hear that their connections will close, and to send a first request.
+        """
+        if self._http.started:
+            self._http.config.encoded_headers.append((b"connection", b"close"))
+            for listener in self._http.servers:
+                listener.close()
+            await asyncio.sleep(_NOTICE_S)
         self._http.config.timeout_graceful_shutdown = _RETIREMENT_S
         self._exit()
 

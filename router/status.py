@@ -15,12 +15,11 @@ def worker_status(
     return [_worker(views.get(info.id) or WorkerView(info)) for info in workers]
 
 
-def link_status(views: Mapping[str, WorkerView]) -> list[dict[str, Any]]:
+def link_status(views: Mapping[str, WorkerView], kv_bytes_per_token: int) -> list[dict[str, Any]]:
     return [
-        _link(sender_id, receiver_id, link)
+        _link(sender_id, receiver_id, link, view.outruns(link, kv_bytes_per_token))
         for sender_id, view in views.items()
         for receiver_id, link in view.links.items()
-        if link.num_transfers and receiver_id in views
     ]
 
 
@@ -33,6 +32,7 @@ def _worker(view: WorkerView) -> dict[str, Any]:
         "phase": info.phase,
         "node": info.node,
         "pid": info.pid,
+        "rank_pids": info.rank_pids,
         "running": load.running,
         "waiting": load.waiting,
         "blocks_held": load.blocks_held,
@@ -41,12 +41,14 @@ def _worker(view: WorkerView) -> dict[str, Any]:
     }
 
 
-def _link(sender_id: str, receiver_id: str, link: LinkModel) -> dict[str, Any]:
+def _link(sender_id: str, receiver_id: str, link: LinkModel, is_too_slow: bool) -> dict[str, Any]:
     transfer_s, byte_s = link.rates
     return {
         "from": sender_id,
         "to": receiver_id,
-        "backend": "grpc",
+        "backend": link.backend,
+        "bytes_per_s": round(1 / byte_s) if link.is_measured and byte_s else None,
+        "too_slow": is_too_slow,
         "transfers": link.num_transfers,
         "cost_model": {
             "transfer_s": transfer_s,

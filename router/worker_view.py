@@ -1,6 +1,5 @@
 """What a router knows of a worker: what the worker has reported, and what has been sent to it."""
 
-from collections import defaultdict
 from dataclasses import dataclass
 from itertools import islice, takewhile
 
@@ -40,11 +39,12 @@ class StreamCount:
 
 
 class WorkerView:
-    def __init__(self, info: WorkerInfo) -> None:
+    def __init__(self, info: WorkerInfo, link_guesses: tuple[float, float] = (1, 1)) -> None:
+        self._link_guesses = link_guesses
         self.info = info
         self.load = pb.Load()
         self.costs = StepCosts()
-        self.links: dict[str, LinkModel] = defaultdict(LinkModel)  # from here, by receiver
+        self.links: dict[str, LinkModel] = {}  # from here, by receiver, once they have been used
         self._cached: set[BlockHash] = set()
         # Work is booked when it is placed, so that a burst is spread before any report is back.
         self.prompts: dict[int, PromptBooking] = {}  # by attempt, oldest first
@@ -74,10 +74,19 @@ class WorkerView:
             self._note_others(report.others, now)
         self._cached.difference_update(report.evicted)
         self._cached.update(report.cached)
-        for delivery in report.deliveries:
-            if delivery.num_bytes:
-                link = self.links[delivery.receiver_id]
-                link.observe(delivery.num_bytes, delivery.in_flight_s, now)
+
+    def link_to(self, receiver: "WorkerView") -> LinkModel:
+        is_far = receiver.info.node != self.info.node
+        return self.links.get(receiver.info.id) or LinkModel(self._link_guesses[is_far])
+
+    def note_delivery(self, receiver: "WorkerView", delivery: pb.Delivery, now: float) -> None:
+        link = self.links[receiver.info.id] = self.link_to(receiver)
+        link.backend = delivery.backend
+        link.observe(delivery.num_bytes, delivery.in_flight_s, now)
+
+    def outruns(self, link: LinkModel, kv_bytes_per_token: int) -> bool:
+        """It reads prompts faster than the link carries their KV."""
+        return link.is_measured and link.rates[1] * kv_bytes_per_token > self.costs.token_s
 
     def _note_others(self, others: pb.Others, now: float) -> None:
         for count in (self.booked, self.streaming):

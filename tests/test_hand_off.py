@@ -178,17 +178,17 @@ def test_a_stalled_transfer_is_rebuilt_at_its_deadline_and_late_messages_do_no_h
 @pytest.mark.parametrize(
     "frame",
     [
-        pb.Frame(start=0, end=4, head_end=1, data=bytes(8)),
-        pb.Frame(start=4, end=8, head_end=1, data=bytes(16)),
-        pb.Frame(start=0, end=31, head_end=1, data=bytes(124)),
-        pb.Frame(start=0, end=4, head_start=1, head_end=2, data=bytes(16)),
+        pb.Frame(start=0, end=4, data=bytes(8)),
+        pb.Frame(start=4, end=8, data=bytes(16)),
+        pb.Frame(start=0, end=31, data=bytes(124)),
+        pb.Frame(start=0, end=4, token_ids=[7], data=bytes(16)),
     ],
 )
 def test_a_frame_that_is_cut_short_or_misplaced_is_never_used(frame):
     cluster, _, decode = pair()
     cluster.submit(PROMPT, 5)
     cluster.run(until=lambda: decode.engine.load().blocks_held)
-    decode.engine.receiver.on_frame(1, frame, 0)
+    decode.engine.receiver.on_frame(1, frame, pb.Carriage(), 0)
     cluster.run()
     [reason] = cluster.rebuilds
     assert "misplaced or cut short" in reason

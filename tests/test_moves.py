@@ -130,3 +130,57 @@ def test_new_scheduler_settings_hold_from_the_next_step():
     node.engine.retune(fake_settings(max_num_batched_tokens=64))
     cluster.run()
     assert [len(plan.chunks[0].token_ids) for plan in node.plans] == [8, 22]
+
+
+def test_a_prefill_worker_with_unsent_kv_is_in_use_until_it_has_arrived(seed):
+    cluster = SteeredCluster(seed)
+    cluster.add_worker("P", "prefill", fake_settings())
+    cluster.add_worker("D", "decode", fake_settings())
+    cluster.stall("frames")
+    choice = cluster.submit(PROMPT, 9)
+    cluster.run()
+    cluster.relabel("P", state="draining")
+    cluster.pass_time(5)
+    assert (len(choice.output_ids), "P" in in_use(cluster)) == (1, True)
+    cluster.stall()
+    cluster.run(until=lambda: "P" not in in_use(cluster))
+    cluster.kill("P")
+    cluster.run()
+    assert cluster.rebuilds == []
+    cluster.assert_right_and_clean()
+
+
+def test_a_stream_neither_moves_to_nor_is_rebuilt_on_a_worker_too_small_for_it():
+    cluster, [choice] = streaming(length=400, num_blocks=64)
+    cluster.relabel("A", state="draining")
+    assert in_use(cluster) == {"A"}
+    cluster.kill("A")
+    cluster.pass_time(3)
+    cluster.add_worker("C", "decode", fake_settings(num_blocks=512))
+    cluster.run()
+    assert (len(choice.output_ids), cluster.errors) == (400, {})
+
+
+def test_only_a_few_streams_move_at_once_and_a_failed_move_is_put_off():
+    def transfers():
+        return [each for each in cluster.network.streams if each.callee.kind == "frames"]
+
+    cluster, _ = streaming(num_streams=9, length=150)
+    cluster.stall("frames")
+    cluster.relabel("A", state="draining")
+    cluster.run_to(cluster.now + 0.1)
+    assert len(transfers()) == 4
+    for expected in (4, 1, 0):
+        for stream in transfers():
+            stream.cut()
+        cluster.run_to(cluster.now + 0.01)
+        cluster.router.tick()
+        cluster.run_to(cluster.now + 0.01)
+        assert len(transfers()) == expected
+
+
+def test_a_stream_stays_on_a_prefill_worker_rather_than_fill_the_decode_worker():
+    cluster, _ = streaming(num_streams=5, length=300, max_num_seqs=5)
+    cluster.relabel("A", pool="prefill")
+    cluster.pass_time(2)
+    assert cluster.moves.total() == 4

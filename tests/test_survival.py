@@ -53,6 +53,19 @@ def test_a_request_that_keeps_killing_workers_fails_alone(prefill, num_routers, 
     assert (len(cluster.controller.endings), cluster.controller.is_settled) == (4, True)
 
 
+@pytest.mark.parametrize("prefill", [0, 1])
+def test_it_fails_alone_even_when_its_client_keeps_sending_it_again(prefill):
+    cluster, heard = cluster_of(prefill, 1, 1)
+    [router] = cluster.open_routers
+    others = [submit(router, [n] * 1500, 5) for n in range(3)]
+    for _ in range(4):
+        submit(router, [POISON, 1, 2], 20)
+        cluster.clock.run_to(cluster.clock.now + 5)
+    cluster.clock.run_to(900)
+    assert [len(each.output_ids) for each in others] == [5] * 3
+    assert sum(isinstance(each, Fail) for each in heard) == 4
+
+
 def test_a_dead_router_leaves_nothing_held_and_costs_no_worker():
     cluster, _ = cluster_of(1, 1, 2)
     doomed, other = cluster.open_routers

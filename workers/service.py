@@ -14,33 +14,35 @@ import grpc
 from twinpool.proto import worker_pb2 as pb
 from twinpool.proto.pulse import WorkerPulse
 from twinpool.proto.settings import WorkerSettings
-from twinpool.proto.streams import SERVER_OPTIONS, accept, duplex
+from twinpool.proto.streams import accept, duplex, listen, new_server
 from twinpool.proto.worker_pb2_grpc import add_WorkerServicer_to_server
 from twinpool.workers.engine.engine import Engine
 from twinpool.workers.engine.outbox import SendReport
 from twinpool.workers.engine.step import Executor
-from twinpool.workers.transfer.grpc_transport import GrpcTransport
+from twinpool.workers.transfer.docks import Docks
+from twinpool.workers.transfer.transport import Transport
 
 _RESUME_WAIT_S = 0.005
 
 
 class WorkerService:
-    def __init__(self, engine: Engine, executor: Executor, tick_s: float) -> None:
+    def __init__(
+        self, engine: Engine, executor: Executor, docks: Docks, settings: WorkerSettings
+    ) -> None:
         self._engine = engine
         self._executor = executor
-        self._tick_s = tick_s
-        self._transport = GrpcTransport(self)
+        self._tick_s = settings.transfer.timeout_s / 8
+        self._security = settings.security
+        self._transport = Transport(self, docks, settings)
         self.Transfer = self._transport.receive
         self._reports: dict[str, asyncio.Queue[pb.Report]] = {}
         self._wake = asyncio.Event()
-        self._server = grpc.aio.server(options=SERVER_OPTIONS)
+        self._server = new_server(settings.security)
         add_WorkerServicer_to_server(self, self._server)
 
     async def listen(self, host: str, port: int = 0) -> str:
         """Open the port, and return its address."""
-        port = self._server.add_insecure_port(f"{host}:{port}")
-        await self._server.start()
-        return f"{host}:{port}"
+        return await listen(self._server, host, port, self._security)
 
     def retune(self, settings: WorkerSettings) -> None:
         self._engine.retune(settings)
@@ -86,6 +88,7 @@ class WorkerService:
         while True:
             await asyncio.sleep(self._tick_s)
             self._engine.tick(monotonic())
+            self._transport.tick()
             self._after_event()
 
     async def Attach(
@@ -125,8 +128,8 @@ class WorkerService:
         self._engine.receiver.on_offer(offer, monotonic())
         self._after_event()
 
-    def on_frame(self, seq_id: int, frame: pb.Frame) -> None:
-        self._engine.receiver.on_frame(seq_id, frame, monotonic())
+    def on_frame(self, seq_id: int, frame: pb.Frame, carriage: pb.Carriage) -> None:
+        self._engine.receiver.on_frame(seq_id, frame, carriage, monotonic())
         self._after_event()
 
     def on_closed(self, seq_id: int) -> None:

@@ -1,28 +1,60 @@
-"""Putting a worker together: load the model on its own thread, and serve an engine over it."""
+"""Putting a worker together: each rank's model on its own thread, and an engine over the first."""
 
 import asyncio
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NoReturn
 
+from twinpool.proto import worker_pb2 as pb
 from twinpool.proto.fingerprint import Fingerprint, fingerprint
-from twinpool.proto.settings import WorkerSettings
+from twinpool.proto.settings import Place, WorkerSettings
 from twinpool.workers.calibration import time_steps
 from twinpool.workers.engine.engine import Engine
 from twinpool.workers.engine.step import Plan, StepResult
-from twinpool.workers.model.runner import ModelRunner
+from twinpool.workers.groups import Swap
+from twinpool.workers.model.runner import ModelRunner, load_rank
+from twinpool.workers.ranks import Followers, Leader
 from twinpool.workers.service import WorkerService
+from twinpool.workers.transfer.dock import Dock
+from twinpool.workers.transfer.docks import Docks
+
+OnProgress = Callable[[str], None]
+_ALONE = Place()
 
 
-@dataclass(frozen=True)
-class ThreadExecutor:
-    """Runs plans on the thread that loaded the model: thread counts and devices are per thread."""
+class Rank:
+    """Plans run on the thread that loaded the model: thread counts and devices are per thread."""
 
-    runner: ModelRunner
-    thread: ThreadPoolExecutor
+    def __init__(self, runner: ModelRunner, dock: Dock, thread: ThreadPoolExecutor) -> None:
+        self.runner = runner
+        self.dock = dock
+        self.thread = thread
+
+    def run(self, plan: Plan, num_threads: int) -> StepResult:
+        self.runner.use_threads(num_threads)
+        for scatter in plan.scatters:
+            self.runner.cache.scatter(scatter.span, self.dock.take(scatter.span))
+        result = self.runner.run(plan)
+        for span in plan.gathers:
+            self.dock.put(span, self.runner.cache.gather(span))
+        return replace(result, gathered=(b"",) * len(plan.gathers)) if plan.gathers else result
+
+
+@dataclass
+class RankExecutor:
+    rank: Rank
+    followers: Followers
+    num_threads: int
 
     def execute(self, plan: Plan) -> Future[StepResult]:
-        return self.thread.submit(self.runner.run, plan)
+        return self.rank.thread.submit(self.run, plan)
+
+    def run(self, plan: Plan) -> StepResult:
+        self.followers.begin(plan, self.num_threads)
+        result = self.rank.run(plan, self.num_threads)
+        self.followers.end(plan)
+        return result
 
 
 @dataclass(frozen=True)
@@ -30,25 +62,65 @@ class Worker:
     service: WorkerService
     runner: ModelRunner
     fingerprint: Fingerprint
-    thread: ThreadPoolExecutor
+    executor: RankExecutor
 
     def retune(self, settings: WorkerSettings) -> None:
         """Take new targets, scheduler keys and a new share of the cores, from the next step on."""
-        self.thread.submit(self.runner.use_threads, settings.num_threads)
+        self.executor.num_threads = settings.num_threads
         self.service.retune(settings)
 
 
 async def load_worker(
-    worker_id: str, settings: WorkerSettings, on_progress: Callable[[str], None] = lambda _: None
+    worker_id: str,
+    settings: WorkerSettings,
+    on_progress: OnProgress = lambda _: None,
+    place: Place = _ALONE,
 ) -> Worker:
-    """A warm worker, which needs no Ray. Call its service's `listen` and then `run`."""
-    thread = ThreadPoolExecutor(1, thread_name_prefix="model")
-    runner = await asyncio.wrap_future(thread.submit(ModelRunner, settings, on_progress))
-    ours = fingerprint(settings, runner.kv_dtype)
-    engine = Engine(worker_id, settings, ours, runner.num_blocks)
+    """A warm worker, which needs no Ray. Call its service's `listen` and then `run`.
+
+    If it has several ranks, each of the others must `follow`, in a process of its own.
+    """
+    secret = settings.security.secret
+    followers = await asyncio.to_thread(Followers, place.replica, settings.num_ranks, secret)
+    rank = await _load(settings, on_progress, place, followers.swap)
+    others = await asyncio.to_thread(followers.wait_until_ready)
+    num_blocks = min([rank.runner.num_blocks, *(each.num_blocks for each in others)])
+    ours = fingerprint(settings, rank.runner.kv_dtype)
+    engine = Engine(worker_id, settings, ours, num_blocks)
+    executor = RankExecutor(rank, followers, settings.num_threads)
     on_progress("timing steps")
-    timings = thread.submit(time_steps, runner.run, settings.engine, runner.num_blocks)
+    timings = rank.thread.submit(time_steps, executor.run, settings.engine, num_blocks)
     engine.step_model.calibrate(await asyncio.wrap_future(timings))
-    tick_s = settings.transfer_timeout_s / 8
-    service = WorkerService(engine, ThreadExecutor(runner, thread), tick_s)
-    return Worker(service, runner, ours, thread)
+    docks = Docks(rank.dock, [each.endpoint for each in others], executor, settings.security)
+    return Worker(WorkerService(engine, executor, docks, settings), rank.runner, ours, executor)
+
+
+async def follow(settings: WorkerSettings, place: Place) -> NoReturn:
+    """Be one of a worker's other ranks. Raises EOFError when its leader has gone."""
+    leader = await asyncio.to_thread(Leader, place.replica, settings.security.secret)
+    rank = await _load(settings, lambda _: None, place, leader.swap)
+
+    def run_plans() -> NoReturn:
+        leader.announce(
+            pb.RankReady(endpoint=rank.dock.endpoint, num_blocks=rank.runner.num_blocks)
+        )
+        while True:
+            plan, num_threads = leader.next_plan()
+            rank.run(plan, num_threads)
+            leader.end(plan)
+
+    try:
+        await asyncio.wrap_future(rank.thread.submit(run_plans))
+    finally:
+        await rank.dock.close()
+
+
+async def _load(
+    settings: WorkerSettings, on_progress: OnProgress, place: Place, swap: Swap
+) -> Rank:
+    thread = ThreadPoolExecutor(1, thread_name_prefix="model")
+    loading = thread.submit(load_rank, settings, on_progress, place.rank, swap)
+    runner = await asyncio.wrap_future(loading)
+    dock = Dock(settings, runner.device, place.rank)
+    await dock.listen(place.host)
+    return Rank(runner, dock, thread)

@@ -49,8 +49,11 @@ class Autoscaler:
         self._watching_since = self._informed_since = now
 
     def set_policy(self, policy: Policy, now: float) -> None:
-        self._policy = policy
-        sizes = {pool: policy.pools[pool].clamp(size) for pool, size in self.sizes.items()}
+        old, self._policy, sizes = self._policy, policy, dict(self.sizes)
+        for pool, asked in policy.pools.items():
+            if asked.first is not None and asked.first != old.pools[pool].first:
+                sizes[pool] = asked.first
+            sizes[pool] = asked.clamp(sizes[pool])
         for pool, size in self._within_cap(sizes, self.sizes).items():
             self._resize(pool, size, "the config was changed", now)
 
@@ -156,6 +159,8 @@ class Autoscaler:
 
     def _strain(self, pool: Pool, size: int, need: float) -> float:
         """It counts for more in a pool that would lose a worker, so that none goes to and fro."""
+        if not size and self.sizes[pool] and not self.sizes[other_pool(pool)]:
+            return math.inf  # the only worker can do both jobs
         return need / max(size, 0.5) * (1.25 if size < self.sizes[pool] else 1)
 
     def _resize(

@@ -46,35 +46,36 @@ class Controller:
         self.autoscaler.set_policy(policy, now)
 
     def drain_worker(self, worker_id: str) -> None:
-        self.pools.members[worker_id].remove("it was drained")
+        self.pools.members[worker_id].leaving_for = "it was drained"
 
     def drain_node(self, node: str) -> None:
         for member in self.pools.members.values():
             if member.info.node == node:
-                member.remove(f"node {node} was drained")
+                member.leaving_for = f"node {node} was drained"
         self.place_anew()
 
     def place_anew(self) -> None:
         """The nodes that may be used have changed since the workers that wait were asked for."""
         for member in self.pools.members.values():
             if member.placed_at is None:
-                member.remove("the nodes that it may use changed")
+                member.leaving_for = "the nodes that it may use changed"
 
     def on_waiting(self, worker_id: str, shortfall: str) -> bool:
         """Says whether this is news."""
         member = self.pools.members.get(worker_id)
         if member is None or member.info.phase == shortfall:
             return False
+        member.is_waiting_for_place = True
         member.update(phase=shortfall)
         return True
 
-    def on_running(self, name: str, node: str, pid: int, now: float) -> None:
+    def on_running(self, name: str, node: str, pids: tuple[int, ...], now: float) -> None:
         if member := self.pools.members.get(name):
-            member.placed_at = now
-            member.update(node=node, pid=pid, phase=None)
+            member.placed_at, member.is_waiting_for_place = now, False
+            member.update(node=node, pid=pids[0], rank_pids=pids, phase=None)
             self._watchdog.on_progress(name)
         elif router := self.routers.members.get(name):
-            router.pid = pid
+            router.pid = pids[0]
             self._watchdog.on_progress(name)
 
     def on_progress(self, worker_id: str, phase: str) -> None:
@@ -115,11 +116,11 @@ class Controller:
 
     def on_ended(self, name: str, reason: str, now: float) -> None:
         if member := self.pools.members.pop(name, None):
-            self.pools.backoffs[member.info.pool].on_failure(member.ready_at, now)
+            self.pools.backoffs[member.info.pool].on_failure(now)
             self._end(Ending(now, name, member.info.pool, reason, is_failure=True))
         elif router := self.routers.members.pop(name, None):
             if is_failure := router.state != "draining":
-                self.routers.backoff.on_failure(router.ready_at, now)
+                self.routers.backoff.on_failure(now)
             self._end(Ending(now, name, "router", reason, is_failure))
 
     def reconcile(self, now: float) -> list[Action]:
@@ -160,7 +161,7 @@ class Controller:
             self._actions.append(Note(str(decision)))
 
     def _may_go(self, member: Member) -> bool:
-        if member.info.state != "draining":
+        if member.info.state == "starting":
             return member.leaving_for is not None
         since = member.draining_since
         return since is not None and self.routers.have_let_go(member.info.id, since)

@@ -22,6 +22,7 @@ class Member:
     info: WorkerInfo
     placed_at: float | None = None
     ready_at: float | None = None
+    is_waiting_for_place: bool = False
     num_sequences: int = 0
     leaving_for: str | None = None  # the reason, once it is to be removed
     draining_since: int | None = None  # the first version of the directory that says so
@@ -29,17 +30,13 @@ class Member:
     def update(self, **changes: Any) -> None:
         self.info = replace(self.info, **changes)
 
-    def remove(self, reason: str) -> None:
-        self.leaving_for = reason
-        if self.info.state == "ready":
-            self.update(state="draining")
-
 
 class Pools:
     def __init__(self, act: Callable[[Action], None]) -> None:
         self._act = act
         self._ids = (f"w{number}" for number in count(1))
         self.backoffs = {pool: Backoff() for pool in POOLS}
+        self.hindrances: dict[Pool, str | None] = {}  # why a missing worker is not yet started
         self.members: dict[str, Member] = {}
 
     def staying(self, pool: Pool) -> list[Member]:
@@ -58,9 +55,22 @@ class Pools:
                 self._reuse(member, pool)
         for pool in POOLS:
             for member in self._surplus(pool, sizes):
-                member.remove(SPARE)
+                member.leaving_for = SPARE
+            self.backoffs[pool].review((member.ready_at for member in self.staying(pool)), now)
+            self.hindrances[pool] = None
             for _ in range(sizes[pool] - len(self.staying(pool))):
                 self._start(pool, policy, now)
+        self._drain_leavers()
+
+    def _drain_leavers(self) -> None:
+        """The last ready ones serve on while a replacement starts, unless it needs their place."""
+        staying = [member for member in self.members.values() if not member.leaving_for]
+        is_none_ready = all(member.ready_at is None for member in staying)
+        if is_none_ready and not all(member.is_waiting_for_place for member in staying):
+            return
+        for member in self.members.values():
+            if member.leaving_for and member.info.state == "ready":
+                member.update(state="draining")
 
     def _surplus(self, pool: Pool, sizes: Mapping[Pool, int]) -> list[Member]:
         members = self.staying(pool)
@@ -87,7 +97,11 @@ class Pools:
         # Draining workers count here: they still have their GPUs.
         sizes = {each: sum(m.info.pool == each for m in self.members.values()) for each in POOLS}
         sizes[pool] += 1
-        if now >= self.backoffs[pool].next_start_at and policy.fits(sizes):
+        if now < self.backoffs[pool].next_start_at:
+            self.hindrances[pool] = "backing off after a failure"
+        elif not policy.fits(sizes):
+            self.hindrances[pool] = "waiting for a draining worker's GPUs"
+        else:
             worker_id = next(self._ids)
             self.members[worker_id] = Member(WorkerInfo(worker_id, pool))
             self._act(StartWorker(worker_id, pool))

@@ -29,6 +29,7 @@ class Routers:
 
     def resize(self, size: int, now: float) -> None:
         staying = [each for each in self.members.values() if each.state != "draining"]
+        self.backoff.review((each.ready_at for each in staying), now)
         for router in sorted(staying, key=lambda each: each.state != "ready")[size:]:
             router.state = "draining"
             self._act(RetireRouter(router.id))

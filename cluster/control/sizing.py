@@ -11,7 +11,7 @@ from twinpool.proto.pacing import most_streams
 from twinpool.proto.pulse import Capacity, Flow
 from twinpool.proto.settings import Pool
 
-_UTILISATION = 0.9  # rounding up, and keeping the peak of a noisy measure, leave more to spare
+_UTILISATION = 0.87  # rounding up, and keeping the peak of a noisy measure, leave more to spare
 _CROWDED = 0.5  # of the streams that a decode worker can hold
 
 

@@ -4,7 +4,7 @@ import pytest
 
 from tests.rigs.fake_model import CHECKPOINT
 from twinpool.cluster.file_watch import FileWatch
-from twinpool.cluster.hardware import Hardware
+from twinpool.cluster.hardware import Hardware, Node
 from twinpool.cluster.layout import lay_out
 from twinpool.cluster.live_config import LiveConfig
 from twinpool.cluster.load_config import validate
@@ -25,9 +25,9 @@ DECODE_FLAG = {("pools", "decode", "replicas"): ("--decode", 4)}
 
 
 def running(flags=None, hardware=None):
-    document, hardware = parse_yaml(FILE, "c.yaml"), hardware or Hardware(12)
+    document, hardware = parse_yaml(FILE, "c.yaml"), hardware or Hardware((Node(12),))
     layout = lay_out(validate(document, flags or {}), CHECKPOINT, hardware)
-    return LiveConfig(document, flags or {}, layout, hardware)
+    return LiveConfig(document, flags or {}, layout, lambda: hardware)
 
 
 def decode_range(live):
@@ -53,6 +53,8 @@ def test_sizes_targets_and_routing_change_and_the_cores_are_shared_anew():
         (b"replicas: 1", b"cpus: 1", "line 7: pools.prefill.cpus cannot change"),
         (b"itl_ms", b"itl", "line 4: slo.itl is not a known key"),
         (b"512}", b"512", "c.yaml line"),
+        (b"100", rb'"\UFFFFFFFF"', "is not text"),
+        (b"itl_ms", rb'"\ud800"', "is not a known key"),
     ],
 )
 def test_a_wrong_change_is_refused_whole_and_by_name(old, new, message):
@@ -63,9 +65,10 @@ def test_a_wrong_change_is_refused_whole_and_by_name(old, new, message):
 
 
 def test_a_file_that_is_cut_off_anywhere_changes_nothing():
-    for length in range(len(FILE) - 1):
-        with pytest.raises(StartupError):
-            running().save(FILE[:length], "c.yaml")
+    for text in (FILE, FILE.replace(b"slo:\n", b"slo:\n  ttft_ms: 500\n")):
+        for length in range(len(text) - 1):
+            with pytest.raises(StartupError):
+                running().save(text[:length], "c.yaml")
 
 
 def test_keys_can_be_taken_out_of_the_file_and_the_last_set_to_null():
@@ -73,6 +76,9 @@ def test_keys_can_be_taken_out_of_the_file_and_the_last_set_to_null():
     live.save(FILE.replace(b"slo:\n  itl_ms: 100\n", b"").replace(b": 2", b": null"), "c.yaml")
     assert (live.layout.router.slo.itl_ms, decode_range(live)) == (200, (1, 1))
     live.save(FILE.replace(b"slo:\n  itl_ms: 100\n", b"").partition(b"  decode")[0], "c.yaml")
+    live.save(FILE + b"router: {disaggregation: never}\n", "c.yaml")
+    live.save(FILE, "c.yaml")
+    assert live.layout.router.disaggregation == "auto"
 
 
 def test_a_flag_holds_until_the_file_changes_its_key_or_apply_states_it():
@@ -99,7 +105,7 @@ def test_apply_need_not_repeat_what_cannot_change_but_may_not_contradict_it():
 
 def test_more_workers_than_gpus_are_refused_and_do_not_halve_the_running_ones():
     with pytest.raises(StartupError, match=r"a.yaml: the pools need 5 GPUs, and there are 4"):
-        running(hardware=Hardware(12, 4)).apply(
+        running(hardware=Hardware((Node(12, 4),))).apply(
             b"pools: {decode: {replicas: 4}, prefill: {replicas: 1}}", "a.yaml"
         )
 

@@ -67,12 +67,14 @@ class Client:
         return [sample for family in families for sample in family.samples]
 
     def metric(self, name, **labels):
-        [value] = [
+        """The sum of the series that have these labels."""
+        values = [
             sample.value
             for sample in self.samples()
             if sample.name == name and labels.items() <= sample.labels.items()
         ]
-        return value
+        assert values, name
+        return sum(values)
 
     def is_clean(self):
         status = self.status()

@@ -7,7 +7,13 @@ from pathlib import Path
 from twinpool.proto.cost import StepCosts
 from twinpool.proto.model_shape import ModelShape
 from twinpool.proto.sampling import uniform_draw
-from twinpool.proto.settings import Checkpoint, EngineSettings, Slo, WorkerSettings
+from twinpool.proto.settings import (
+    Checkpoint,
+    EngineSettings,
+    Slo,
+    TransferSettings,
+    WorkerSettings,
+)
 from twinpool.workers.engine.step import Sample, StepResult
 
 # One token's KV is 4 bytes, which is just what is needed to hold the token's id.
@@ -24,7 +30,10 @@ COSTS = StepCosts(step_s=0.01, token_s=0.002, pair_s=1e-6, context_s=1e-6, sampl
 def fake_settings(checkpoint=CHECKPOINT, transfer_timeout_s=30.0, slo=None, **engine):
     engine = EngineSettings(**{"block_size": 4, "num_blocks": 64} | engine)
     return WorkerSettings(
-        checkpoint, engine, transfer_timeout_s=transfer_timeout_s, slo=slo or Slo()
+        checkpoint,
+        engine,
+        transfer=TransferSettings(timeout_s=transfer_timeout_s),
+        slo=slo or Slo(),
     )
 
 

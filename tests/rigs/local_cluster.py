@@ -6,6 +6,8 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
+import torch
+
 from tests.rigs.client import Client
 from tests.rigs.fake_model import FakeModel
 from tests.rigs.tiny_tokenizer import EOS, SEP
@@ -13,7 +15,10 @@ from twinpool.proto.settings import Directory, RouterSettings, WorkerInfo
 from twinpool.router.control_plane import Overview
 from twinpool.router.server import RouterServer
 from twinpool.workers.engine.engine import Engine
+from twinpool.workers.engine.step import Scatter
 from twinpool.workers.service import WorkerService
+from twinpool.workers.transfer.dock import Dock
+from twinpool.workers.transfer.docks import Docks
 
 
 @functools.cache
@@ -34,6 +39,24 @@ def parrot(history, uniform):
         return history[-1]
     script, said = history[1 : history.index(SEP)], len(history) - history.index(SEP) - 1
     return script[said] if said < len(script) else EOS
+
+
+class DockedModel(FakeModel):
+    """Its KV comes from a dock and goes to one, as a real rank's does."""
+
+    def __init__(self, settings, next_token, dock):
+        super().__init__(settings, next_token)
+        self._dock, self._shape = dock, settings.checkpoint.shape
+
+    def run(self, plan):
+        scatters = [
+            Scatter(s.span, self._dock.take(s.span).numpy().tobytes()) for s in plan.scatters
+        ]
+        result = super().run(replace(plan, scatters=scatters))
+        for span, data in zip(plan.gathers, result.gathered, strict=True):
+            shape = self._shape.num_layers, 2, self._shape.num_kv_heads, span.end - span.start, -1
+            self._dock.put(span, torch.frombuffer(bytearray(data), dtype=torch.uint8).view(shape))
+        return replace(result, gathered=(b"",) * len(plan.gathers))
 
 
 class Gate:
@@ -64,14 +87,19 @@ class LocalCluster(Client):
         router = {"served_model_name": "tiny", "max_model_len": 512, "port": 0} | router
         settings = RouterSettings(checkpoint, **{"disaggregation": "always"} | router)
         self.gates, self._infos, self._tasks, self.questions = {}, {}, {}, []
+        self.docks = {}
         on_loop(self._start_router(settings))
         super().__init__(f"http://127.0.0.1:{self.server.port}")
 
     def add_fake(self, worker_id, settings, next_token=parrot, port=0):
         async def start():
-            gate = self.gates[worker_id] = Gate(FakeModel(settings, next_token))
+            dock = self.docks[worker_id] = Dock(settings, torch.device("cpu"))
+            await dock.listen("127.0.0.1")
+            gate = self.gates[worker_id] = Gate(DockedModel(settings, next_token, dock))
             engine = Engine(worker_id, settings, {}, settings.engine.num_blocks)
-            service = WorkerService(engine, gate, settings.transfer_timeout_s / 8)
+            service = WorkerService(
+                engine, gate, Docks(dock, [], gate, settings.security), settings
+            )
             return await self._serve(worker_id, service, port)
 
         return on_loop(start())

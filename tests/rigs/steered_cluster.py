@@ -20,6 +20,11 @@ from twinpool.router.worker_view import StreamCount
 from twinpool.workers.engine.outbox import SendFrame, SendReport
 
 
+def counted(report):
+    counts = {field.name: value for field, value in report.counts.ListFields()}
+    return counts | {"kv_bytes_received": sum(report.counts.kv_bytes_received.values())}
+
+
 class Node(MemoryWorker):
     """It keeps a record of what it has done."""
 
@@ -33,7 +38,7 @@ class Node(MemoryWorker):
     def _note(self, actions):
         for action in actions:
             if isinstance(action, SendReport):
-                self.totals.update({f.name: n for f, n in action.report.counts.ListFields()})
+                self.totals.update(counted(action.report))
             elif isinstance(action, SendFrame):
                 self.num_tokens_sent += action.frame.end - action.frame.start
         return actions

@@ -31,7 +31,7 @@ def test_one_split_request_is_counted_once_everywhere(new_cluster):
         ("vllm:kv_cache_usage_perc", {}, 0),
         ("twinpool_prompt_tokens_computed_total", {"pool": "prefill"}, 10),
         ("twinpool_prompt_tokens_computed_total", {"pool": "decode"}, 0),
-        ("twinpool_kv_transfer_bytes_total", {"backend": "grpc"}, 40),
+        ("twinpool_kv_transfer_bytes_total", {"backend": "shm"}, 40),
         ("twinpool_requests_total", {"placement": "split"}, 1),
         ("twinpool_requests_within_slo_total", {}, 1),
         ("twinpool_sequences_moved_total", {}, 1),

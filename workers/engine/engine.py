@@ -34,7 +34,7 @@ class Engine:
         self._blocks = BlockPool(num_blocks)
         self._roster = Roster(settings, self._blocks, self._outbox)
         self._scheduler = Scheduler(self._roster)
-        self._probation = Probation(self._outbox)
+        self._probation = Probation(self._roster, self._outbox)
         self._others = OthersReporter(self._roster, self._outbox)
         self.step_model = StepModel(settings.slo.itl_s)
         self.sender = Sender(settings, fingerprint, self._roster, self._outbox)
@@ -83,7 +83,7 @@ class Engine:
                     self._give_back(seq)
 
     def tick(self, now: float) -> None:
-        """Call several times within each `transfer_timeout_s`, whether or not a step is running."""
+        """Call several times within each transfer timeout, whether or not a step is running."""
         self.sender.tick(now)
         self.receiver.tick(now)
 
@@ -99,7 +99,6 @@ class Engine:
 
     def take_actions(self) -> list[Action]:
         self._report_cache_changes()
-        self._probation.review()
         return self._outbox.take(self.load())
 
     def plan(self, now: float) -> Plan | None:
@@ -121,9 +120,6 @@ class Engine:
         return plan
 
     def apply(self, plan: Plan, result: StepResult, now: float) -> None:
-        for scatter in plan.scatters:
-            counts = self._outbox.report_for(self._in_flight[scatter.span.seq_id]).counts
-            counts.kv_bytes_received += len(scatter.data)
         self.receiver.scattered(plan.scatters, now)
         for chunk in plan.chunks:
             self._apply_chunk(self._in_flight[chunk.seq_id], chunk, result, now)
@@ -151,7 +147,8 @@ class Engine:
         return Plan(scatters=scatters, gathers=gathers) if scatters or gathers else None
 
     def _plan_compute(self, now: float) -> Plan | None:
-        step = self._scheduler.schedule(self.step_model.costs, now)
+        self._probation.review()
+        step = self._scheduler.schedule(self.step_model.costs, now, self._probation.may_begin)
         for seq in step.preempted:
             if seq.role is Role.LOCAL:
                 self.sender.evicted(seq)  # it may have been moving

@@ -47,11 +47,10 @@ class Outbound:
         tail = self.seq.num_computed_tokens - self.num_arrived
         return self.num_held >= self.num_offered and tail <= _SHORT_TAIL
 
-    def frame(self, start: int, end: int, num_heads: int, data: bytes) -> pb.Frame:
+    def frame(self, start: int, end: int, data: bytes) -> pb.Frame:
         return pb.Frame(
             start=start,
             end=end,
-            head_end=num_heads,
             data=data,
             token_ids=self.seq.token_ids[max(start, self.num_offered) : end],
             is_last=self.is_stopped and end == self.seq.num_computed_tokens,

@@ -1,22 +1,34 @@
 """Sequences that workers have died under run one at a time, so the guilty one can be told apart.
 
 A suspect starts only when its router has heard that it is its turn. So if this worker dies, of all
-routers just one has a suspect to blame.
+routers just one has a suspect to blame. While there are suspects no other prompt begins, since it
+might be the guilty request, sent again.
 """
 
 from twinpool.proto import worker_pb2 as pb
 from twinpool.workers.engine.outbox import Outbox
+from twinpool.workers.engine.roster import Roster
 from twinpool.workers.engine.sequence import Sequence, State
 
 _TOKENS_TO_CLEAR = 2  # one from its prefill, and one from a decode
 
 
 class Probation:
-    def __init__(self, outbox: Outbox) -> None:
+    def __init__(self, roster: Roster, outbox: Outbox) -> None:
+        self._roster = roster
         self._outbox = outbox
         self._suspects: dict[int, Sequence] = {}  # in order; the first may have its turn
         self._on_trial: Sequence | None = None
         self._cleared_at_tokens = 0
+
+    @property
+    def may_begin(self) -> list[Sequence] | None:
+        """The only waiting prompts that may, if there is any such limit."""
+        if not self._suspects:
+            return None
+        seq = self._on_trial
+        is_waiting = seq and seq.state is State.WAITING and seq.id in self._roster.sequences
+        return [seq] if seq and is_waiting else []
 
     def add(self, seq: Sequence) -> None:
         self._suspects[seq.id] = seq
@@ -33,11 +45,12 @@ class Probation:
             self.discard(seq.id)
 
     def review(self) -> None:
-        """End the turn of a suspect that has done no harm, and offer the next its own."""
+        """Before a step: end the turn of a suspect that did no harm, and offer the next."""
         seq = self._on_trial
         if seq and (seq.state is State.ENDED or seq.num_tokens >= self._cleared_at_tokens):
             self.discard(seq.id)
-        if self._suspects and not self._on_trial:
+        is_free = self._suspects and not self._on_trial
+        if is_free and all(each.is_decoding for each in self._roster.running):
             seq = self._on_trial = next(iter(self._suspects.values()))
             self._cleared_at_tokens = seq.num_tokens + _TOKENS_TO_CLEAR
             self._outbox.notify(seq, pb.Notice.TURN)

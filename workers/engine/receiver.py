@@ -36,7 +36,7 @@ class Receiver:
         self._worker_id = worker_id
         self._block_size = settings.engine.block_size
         self._shape = settings.checkpoint.shape
-        self._pulse_s = settings.transfer_timeout_s / 4
+        self._pulse_s = settings.transfer.timeout_s / 4
         self._fingerprint = fingerprint
         self._roster = roster
         self._outbox = outbox
@@ -68,23 +68,27 @@ class Receiver:
         self._outbox.progress(seq)
         self._acknowledge(transfer, now)
 
-    def on_frame(self, seq_id: int, frame: pb.Frame, now: float) -> None:
+    def on_frame(self, seq_id: int, frame: pb.Frame, carriage: pb.Carriage, now: float) -> None:
         transfer = self._transfers.get(seq_id)
         if transfer is None:
             return  # late: the blocks that it was meant for may be another sequence's by now
         seq = transfer.seq
-        if not self._is_next_frame(transfer, frame):
+        if carriage.error:
+            self._end(seq, pb.Receipt(refused=carriage.error))
+        elif not self._is_next_frame(transfer, frame):
             reason = f"the frame for tokens {frame.start} to {frame.end} is misplaced or cut short"
             self._end(seq, pb.Receipt(refused=reason))
         elif frame.token_ids and not self._roster.extend(seq, list(frame.token_ids)):
             self._end(seq, pb.Receipt(yielded=True))
         else:
             transfer.num_received = frame.end
-            self._outbox.put(SendReceipt(seq_id, pb.Receipt(arrived=frame.end)))
+            self._count(seq, frame, carriage)
+            receipt = pb.Receipt(arrived=frame.end, backend=carriage.backend)
+            self._outbox.put(SendReceipt(seq_id, receipt))
             if frame.is_last:
                 transfer.may_grow = False
                 seq.last_token_at = now  # it left the sender with the latest token
-            transfer.unwritten.append(Scatter(seq.span(frame.start, frame.end), frame.data))
+            transfer.unwritten.append(Scatter(seq.span(frame.start, frame.end, seq_id), frame.data))
 
     def on_closed(self, seq_id: int) -> None:
         if transfer := self._transfers.pop(seq_id, None):
@@ -142,9 +146,16 @@ class Receiver:
             and transfer.num_received == frame.start < frame.end
             and len(frame.token_ids) == num_new_tokens
             and (transfer.may_grow or not num_new_tokens)
-            and (frame.head_start, frame.head_end) == (0, self._shape.num_kv_heads)
-            and len(frame.data) == (frame.end - frame.start) * self._shape.kv_bytes_per_token
+            and len(frame.data) in (0, self._num_bytes(frame))
         )
+
+    def _num_bytes(self, frame: pb.Frame) -> int:
+        return (frame.end - frame.start) * self._shape.kv_bytes_per_token
+
+    def _count(self, seq: Sequence, frame: pb.Frame, carriage: pb.Carriage) -> None:
+        counts = self._outbox.report_for(seq).counts
+        counts.kv_bytes_received[carriage.backend] += self._num_bytes(frame)
+        counts.fallbacks += carriage.fallbacks
 
     def _acknowledge(self, transfer: _Transfer, now: float) -> None:
         seq = transfer.seq

@@ -48,15 +48,19 @@ class Scheduler:
     def _slo(self) -> Slo:
         return self._roster.settings.slo
 
-    def schedule(self, costs: StepCosts, now: float) -> Schedule:
+    def schedule(
+        self, costs: StepCosts, now: float, only: list[Sequence] | None = None
+    ) -> Schedule:
+        """If `only` is given, no other waiting prompt is admitted."""
         roster = self._roster
         preempted = roster.grow(now)
         streams = [seq for seq in roster.running if seq.is_decoding]
         roster.reopen(self._most_streams(streams, costs, now))
         chunks = [seq.next_chunk(1) for seq in streams]
         step = Schedule(costs, preempted, chunks, self._engine.max_num_batched_tokens - len(chunks))
-        if roster.short_prompts or roster.long_prompts or len(streams) < len(roster.running):
-            self._add_prompts(step, streams, now)
+        queues = [roster.short_prompts, roster.long_prompts] if only is None else [only]
+        if any(queues) or len(streams) < len(roster.running):
+            self._add_prompts(step, streams, queues, now)
         self._admit_offers(step)
         return step
 
@@ -69,7 +73,9 @@ class Scheduler:
         num_put_off = sum(seq.last_token_at is None and seq.deadline < now for seq in receiving)
         return most_streams(costs, self._slo, mean_context) + num_put_off
 
-    def _add_prompts(self, step: Schedule, streams: list[Sequence], now: float) -> None:
+    def _add_prompts(
+        self, step: Schedule, streams: list[Sequence], queues: list[list[Sequence]], now: float
+    ) -> None:
         roster, costs = self._roster, step.costs
         decodes = Work.of_streams(len(streams), sum(seq.num_tokens for seq in streams))
         waited_s = self._longest_wait_s(streams, costs.of(decodes), now)
@@ -79,7 +85,6 @@ class Scheduler:
         begun = [seq for seq in roster.running if not seq.is_decoding]
         step.unfinished.update(begun)
         usual_pace = pace(costs, self._slo, decodes, None if waited_s is None else 0)
-        queues = (roster.short_prompts, roster.long_prompts)
         prompts = self._admitted(self._order.arrange(begun, queues, costs, usual_pace, now), step)
 
         first = list(islice(prompts, self._num_sharing))

@@ -19,8 +19,6 @@ from twinpool.workers.engine.roster import Roster
 from twinpool.workers.engine.sequence import Sequence, State
 from twinpool.workers.engine.step import KvSpan
 
-FRAME_BYTES = 1 << 20  # gRPC is a third as fast with frames of 64 KiB
-
 
 class Sender:
     def __init__(
@@ -30,16 +28,18 @@ class Sender:
         roster: Roster,
         outbox: Outbox,
     ) -> None:
-        shape = settings.checkpoint.shape
-        self._num_kv_heads = shape.num_kv_heads
-        self._frame_tokens = max(1, FRAME_BYTES // shape.kv_bytes_per_token)
-        self._timeout_s = settings.transfer_timeout_s
+        transfer = settings.transfer
+        self._bytes_per_token = settings.checkpoint.shape.kv_bytes_per_token
+        self._frame_tokens = max(1, transfer.frame_bytes // self._bytes_per_token)
+        self._staging_tokens = max(
+            2, transfer.staging_bytes // settings.rank_shape.kv_bytes_per_token
+        )
+        self._timeout_s = transfer.timeout_s
         self._fingerprint = fingerprint
         self._roster = roster
         self._outbox = outbox
         self._by_seq: dict[int, Outbound] = {}
         self._begun: dict[int, Outbound] = {}  # by the transfer's own id, oldest first
-        self._gathering: dict[int, Outbound] = {}  # by sequence, for the plan in flight
 
     def hand_off(self, seq: Sequence, submit: pb.Submit) -> None:
         self._add(seq, submit.request, submit.hand_off_to, is_move=False)
@@ -84,35 +84,35 @@ class Sender:
                 self._roster.resume(transfer.seq)
 
     def take_gathers(self) -> tuple[KvSpan, ...]:
-        """A span for each frame that is computed, wanted, and within its peer's window."""
+        """A span for each frame that is computed, wanted, and within the staging memory."""
         transfers = [each for each in self._begun.values() if each.is_reserved]
-        self._gathering = {each.seq.id: each for each in transfers}
-        # One step's KV can be on its way while the next step's is gathered.
-        window = 2 * self._roster.settings.engine.max_num_batched_tokens
+        # One step's KV can be on its way while the next step's is gathered. A peer that has stalled
+        # leaves some of the staging memory to the others.
+        step_tokens = self._roster.settings.engine.max_num_batched_tokens
+        window = min(2 * step_tokens, 3 * self._staging_tokens // 4)
         unanswered: Counter[str] = Counter()
         for each in transfers:
             unanswered[each.address] += each.num_gathered - each.num_held
         spans = []
         for each in transfers:
-            room = window - unanswered[each.address]
+            room = min(window - unanswered[each.address], self._staging_tokens - unanswered.total())
             end = min(each.seq.num_computed_tokens, each.num_gathered + room)
             for start in range(each.num_gathered, end, self._frame_tokens):
                 each.num_gathered = min(start + self._frame_tokens, end)
                 unanswered[each.address] += each.num_gathered - start
-                spans.append(each.seq.span(start, each.num_gathered))
+                spans.append(each.seq.span(start, each.num_gathered, each.id))
         return tuple(spans)
 
     def gathered(self, span: KvSpan, data: bytes, now: float) -> None:
-        transfer = self._gathering[span.seq_id]
-        if not transfer.is_open:
+        if (transfer := self._begun.get(span.transfer_id)) is None:
             return
         self._start_waiting(transfer, now)
         if transfer.num_arrived == transfer.num_sent:
             transfer.on_link_since = now
         transfer.num_sent = span.end
         if transfer.delivery and span.start < transfer.num_offered:
-            transfer.delivery.num_bytes += len(data)
-        frame = transfer.frame(span.start, span.end, self._num_kv_heads, data)
+            transfer.delivery.num_bytes += (span.end - span.start) * self._bytes_per_token
+        frame = transfer.frame(span.start, span.end, data)
         self._outbox.put(SendFrame(transfer.id, frame))
 
     def on_receipt(self, transfer_id: int, receipt: pb.Receipt, now: float) -> None:
@@ -123,6 +123,7 @@ class Sender:
         match receipt.WhichOneof("kind"):
             case "arrived":
                 if transfer.delivery and transfer.num_arrived < transfer.num_offered:
+                    transfer.delivery.backend = receipt.backend
                     transfer.delivery.in_flight_s += now - transfer.on_link_since
                 transfer.num_arrived, transfer.on_link_since = receipt.arrived, now
             case "held":

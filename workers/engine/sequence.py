@@ -79,8 +79,8 @@ class Sequence:
         request.output_ids[:] = self.token_ids[len(self.prompt_ids) : self.num_computed_tokens]
         return request
 
-    def span(self, start: int, end: int) -> KvSpan:
-        return KvSpan(self.id, start, end, self.block_ids)
+    def span(self, start: int, end: int, transfer_id: int) -> KvSpan:
+        return KvSpan(self.id, start, end, self.block_ids, transfer_id)
 
     def append(self, token_id: int) -> pb.Output.Finish:
         """Add a sampled token, and say whether it ends the sequence."""

@@ -3,8 +3,8 @@
 A plan is a self-contained value. An executor keeps no state between plans but the KV cache, so a
 sequence can be preempted, moved or rebuilt without telling it.
 
-KV outside a worker is `[layer, K or V, head, token, dim]` in the cache's dtype, whatever the
-layout of the cache itself.
+An executor gathers KV into its ranks' docks, and scatters it from them, so none passes through the
+engine. Only a model in memory, which has no docks, puts the KV itself in the bytes of a plan.
 """
 
 from concurrent.futures import Future
@@ -45,6 +45,7 @@ class KvSpan:
     start: int
     end: int
     block_ids: tuple[int, ...]  # the sequence's block table, from position 0
+    transfer_id: int = 0  # with `start`, its name in a dock
 
 
 @dataclass(frozen=True, slots=True)

@@ -48,12 +48,24 @@ class Ops(Protocol[Rows, Matrix_contra]):
         ...
 
 
+class Collectives(Protocol[Rows]):
+    """The operations that join the ranks of one worker."""
+
+    def all_reduce(self, x: Rows) -> Rows:
+        """The sum of every rank's `x`, which is given up."""
+        ...
+
+    def all_gather(self, x: Rows, width: int) -> Rows:
+        """The first `width` columns of every rank's `x`, side by side."""
+        ...
+
+
 class KvCache(Protocol):
-    """Outside the cache, KV is `[layer, K or V, head, token, dim]` in the cache's dtype."""
+    """Outside the cache, KV is the bytes of `[layer, K or V, head, token, dim]`, on its device."""
 
-    def gather(self, span: KvSpan) -> bytes: ...
+    def gather(self, span: KvSpan) -> Tensor: ...
 
-    def scatter(self, span: KvSpan, data: bytes) -> None: ...
+    def scatter(self, span: KvSpan, data: Tensor) -> None: ...
 
     def fill(self, value: float) -> None:
         """Overwrite every slot. With NaN, this shows up any read of a slot that is not written."""

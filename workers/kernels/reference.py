@@ -31,16 +31,12 @@ class SlotCache:
         size = (shape.num_layers, 2, paging.num_pages * PAGE_SIZE, shape.num_kv_heads)
         self.kv = torch.empty(*size, shape.head_dim, dtype=dtype, device=device)
 
-    def gather(self, span: KvSpan) -> bytes:
+    def gather(self, span: KvSpan) -> Tensor:
         kv = self.kv.index_select(2, self._slots(span)).transpose(2, 3)
-        return kv.contiguous().view(torch.uint8).cpu().numpy().tobytes()
+        return kv.contiguous().view(torch.uint8)
 
-    def scatter(self, span: KvSpan, data: bytes) -> None:
-        num_layers, _, _, num_heads, head_dim = self.kv.shape
-        # A copy, as torch takes no buffer that is read-only.
-        flat = torch.frombuffer(bytearray(data), dtype=self.kv.dtype).to(self.kv.device)
-        kv = flat.view(num_layers, 2, num_heads, span.end - span.start, head_dim)
-        self.kv.index_copy_(2, self._slots(span), kv.transpose(2, 3))
+    def scatter(self, span: KvSpan, data: Tensor) -> None:
+        self.kv.index_copy_(2, self._slots(span), data.view(self.kv.dtype).transpose(2, 3))
 
     def fill(self, value: float) -> None:
         self.kv.fill_(value)

@@ -17,6 +17,7 @@ class Backend(Protocol):
     """A model that is loaded and warm: nothing compiles after its construction."""
 
     paging: Paging
+    device: torch.device
     kv_dtype: str
     max_tokens: int  # in one batch
 
@@ -31,9 +32,10 @@ class Backend(Protocol):
 
 
 def load_weights(
-    settings: WorkerSettings, pack: Pack[Matrix], device: torch.device
+    settings: WorkerSettings, pack: Pack[Matrix], device: torch.device, rank: int
 ) -> Weights[Matrix]:
     checkpoint, engine = settings.checkpoint, settings.engine
     is_dummy = engine.load_format == "dummy"
     source = DummyTensors(device) if is_dummy else SafetensorsFolder(checkpoint.folder)
-    return Loader(source, checkpoint.shape, pack, device, getattr(torch, engine.dtype)).load()
+    dtype = getattr(torch, engine.dtype)
+    return Loader(source, checkpoint.shape, pack, device, dtype, rank, settings.num_ranks).load()

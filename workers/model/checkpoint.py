@@ -13,6 +13,8 @@ from torch import Tensor
 from twinpool.proto.errors import StartupError
 from twinpool.proto.model_shape import read_json
 
+Part = tuple[slice, ...]
+
 _SINGLE_FILE = "model.safetensors"
 _INDEX_FILE = "model.safetensors.index.json"
 _LFS_POINTER = b"version https://git-lfs"
@@ -22,7 +24,9 @@ _DTYPES = ("BF16", "F16", "F32")
 class TensorSource(Protocol):
     def __contains__(self, name: str) -> bool: ...
 
-    def read(self, name: str, *shape: int) -> Tensor: ...
+    def read(self, name: str, *shape: int, part: Part = ()) -> Tensor:
+        """`shape` is the whole tensor's."""
+        ...
 
 
 class SafetensorsFolder:
@@ -38,7 +42,7 @@ class SafetensorsFolder:
     def __contains__(self, name: str) -> bool:
         return name in self._paths
 
-    def read(self, name: str, *shape: int) -> Tensor:
+    def read(self, name: str, *shape: int, part: Part = ()) -> Tensor:
         if name not in self._paths:
             raise StartupError(f"the weights in {self._folder} have no tensor {name}")
         path = self._paths[name]
@@ -55,7 +59,7 @@ class SafetensorsFolder:
                     f"{name} in {path} has shape {header.get_shape()}, "
                     f"but config.json implies {list(shape)}"
                 )
-            tensor: Tensor = file.get_tensor(name)
+            tensor: Tensor = header[part] if part else file.get_tensor(name)
         return tensor
 
 
@@ -68,13 +72,13 @@ class DummyTensors:
     def __contains__(self, name: str) -> bool:
         return False  # so that nothing optional is loaded
 
-    def read(self, name: str, *shape: int) -> Tensor:
+    def read(self, name: str, *shape: int, part: Part = ()) -> Tensor:
         generator = torch.Generator(self._device).manual_seed(crc32(name.encode()))
         # This range keeps a product about as large as its input.
         bound = (3 / shape[-1]) ** 0.5
         centre = 1 if name.endswith("norm.weight") else 0
         tensor = torch.empty(shape, device=self._device)
-        return tensor.uniform_(centre - bound, centre + bound, generator=generator)
+        return tensor.uniform_(centre - bound, centre + bound, generator=generator)[part]
 
 
 def _weight_files(folder: Path) -> list[Path]:

@@ -1,52 +1,60 @@
 """The model on a CPU: the decoder is recorded once, and each batch replays it."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 
 from twinpool.proto.errors import StartupError
 from twinpool.proto.settings import WorkerSettings
 from twinpool.workers.engine.step import Draw, Sample
+from twinpool.workers.groups import RankGroup
 from twinpool.workers.kernels.batch import Batch, Paging
 from twinpool.workers.kernels.cpu.cache import PanelCache
+from twinpool.workers.kernels.cpu.collectives import CpuCollectives
 from twinpool.workers.kernels.cpu.jit import HOST_FEATURES, HOST_TRIPLE
 from twinpool.workers.kernels.cpu.linear import BAND_ROWS, Packer
 from twinpool.workers.kernels.cpu.ops import CpuOps
 from twinpool.workers.kernels.cpu.pages import release_freed_memory
 from twinpool.workers.kernels.cpu.sampler import CpuSampler
 from twinpool.workers.kernels.cpu.team import Team
-from twinpool.workers.model import decoder
 from twinpool.workers.model.backend import load_weights
 from twinpool.workers.model.memory import host_cache_blocks, read_host_memory
 from twinpool.workers.model.rope import rope_table
+from twinpool.workers.model.sharding import Sharding
 
 
 class CpuBackend:
+    device = torch.device("cpu")
     kv_dtype = "float16"
     max_tokens = 12 * BAND_ROWS  # a larger batch would take more memory and run no faster
 
-    def __init__(self, settings: WorkerSettings, on_progress: Callable[[str], None]) -> None:
-        shape, engine = settings.checkpoint.shape, settings.engine
+    def __init__(
+        self, settings: WorkerSettings, on_progress: Callable[[str], None], group: RankGroup | None
+    ) -> None:
+        shape, engine = settings.rank_shape, settings.engine
         _check_processor()
         self.paging = Paging(host_cache_blocks(settings, read_host_memory()), engine.block_size)
 
         on_progress("loading weights")
-        weights = load_weights(settings, Packer(getattr(torch, engine.dtype)), torch.device("cpu"))
+        pack = Packer(getattr(torch, engine.dtype))
+        weights = load_weights(settings, pack, self.device, group.rank if group else 0)
         self.cache = PanelCache(shape, self.paging)
         rope = rope_table(shape.rope, shape.head_dim, engine.max_model_len)
 
         on_progress("compiling kernels")
         self._team = Team(settings.num_threads)
         self._ops = CpuOps(shape, self.cache, rope, self.max_tokens)
-        logits = decoder.forward(self._ops, weights)
-        self._sampler = CpuSampler(logits.array, shape.vocab_size)
+        self._sharding = Sharding(settings.checkpoint.shape, group)
+        logits = self._sharding.forward(self._ops, partial(CpuCollectives, self._ops), weights)
+        self._sampler = CpuSampler(logits.array, settings.checkpoint.shape.vocab_size)
         release_freed_memory()
 
     def use_threads(self, num_threads: int) -> None:
         self._team = Team(num_threads)
 
     def compute(self, batch: Batch, draws: Sequence[Draw]) -> list[Sample | None]:
-        self._ops.run(self._team, batch)
+        self._ops.run(self._team, self._sharding.localise(batch))
         return self._sampler.sample(self._team, draws) if draws else []
 
 

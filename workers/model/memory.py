@@ -60,7 +60,7 @@ def _cgroup_limits(root: Path) -> list[HostMemory]:
 
 
 def block_bytes(settings: WorkerSettings) -> int:
-    shape = settings.checkpoint.shape
+    shape = settings.rank_shape
     # A CPU pads each head to whole vectors.
     dim = shape.head_dim + (-shape.head_dim % 16 if settings.engine.device == "cpu" else 0)
     return shape.kv_bytes_per_token // shape.head_dim * dim * settings.engine.block_size
@@ -71,7 +71,7 @@ def check_host_memory(settings: WorkerSettings, memory: HostMemory | None = None
     if settings.engine.device != "cpu":
         return
     total = (memory or read_host_memory()).total
-    weights = settings.checkpoint.shape.weight_bytes
+    weights = settings.rank_shape.weight_bytes
     cache = (settings.engine.num_blocks or 1) * block_bytes(settings)
     share = int(total * settings.memory_share)
     if weights + cache > share:
@@ -87,7 +87,7 @@ def check_host_memory(settings: WorkerSettings, memory: HostMemory | None = None
 def host_cache_blocks(settings: WorkerSettings, memory: HostMemory) -> int:
     """The size of a CPU worker's cache, given the memory as it is before the weights are loaded."""
     check_host_memory(settings, memory)
-    weights = settings.checkpoint.shape.weight_bytes
+    weights = settings.rank_shape.weight_bytes
     if weights > memory.available:
         raise StartupError(
             f"not enough memory for {settings.checkpoint.name}: its weights need "

@@ -8,10 +8,13 @@ import torch
 from twinpool.proto.errors import StartupError
 from twinpool.proto.settings import WorkerSettings
 from twinpool.workers.engine.step import Chunk, Plan, Sample, StepResult
+from twinpool.workers.groups import RankGroup, Seat, Swap, join
 from twinpool.workers.kernels.batch import PAGE_SIZE
+from twinpool.workers.kernels.collectives import TorchCollectives
 from twinpool.workers.model.backend import Backend
 
 _MAX_HEAD_DIM = 256
+_SLOWEST_RANK_S = 1800.0  # one may load long after another; the controller notices a frozen one
 
 
 class ModelRunner:
@@ -21,14 +24,20 @@ class ModelRunner:
     """
 
     def __init__(
-        self, settings: WorkerSettings, on_progress: Callable[[str], None] = lambda phase: None
+        self,
+        settings: WorkerSettings,
+        on_progress: Callable[[str], None] = lambda phase: None,
+        group: RankGroup | None = None,
     ) -> None:
+        """With a group it is one rank's part of the model, and all ranks must run each plan."""
         _check_sizes(settings)
         torch.set_num_threads(settings.num_threads)
         self._num_threads = settings.num_threads
         self._vocab_size = settings.checkpoint.shape.vocab_size
         self._max_model_len = settings.engine.max_model_len
-        self._backend = _start_backend(settings, on_progress)
+        self._backend = _start_backend(settings, on_progress, group)
+        self._is_sampling = group is None or group.rank == 0
+        self.device = self._backend.device
         self.cache = self._backend.cache
         self.num_blocks = self._backend.paging.num_blocks
         self.kv_dtype = self._backend.kv_dtype
@@ -40,25 +49,22 @@ class ModelRunner:
             self._backend.use_threads(num_threads)
 
     def run(self, plan: Plan) -> StepResult:
-        """Raises ValueError for a plan that reaches outside the cache, context or vocabulary."""
+        """Its chunks alone. Raises ValueError for one outside the cache, context or vocabulary."""
         for chunk in plan.chunks:
             self._check(chunk)
-        for scatter in plan.scatters:
-            self.cache.scatter(scatter.span, scatter.data)
 
         samples: dict[int, list[Sample]] = {}
         not_finite = set()
         for chunks in _batches(plan.chunks, self._backend.max_tokens):
-            draws = [chunk.draw for chunk in chunks if chunk.draw]
+            sampled = [chunk for chunk in chunks if chunk.draw and self._is_sampling]
+            draws = [chunk.draw for chunk in sampled if chunk.draw]
             results = self._backend.compute(self._backend.paging.batch(chunks), draws)
-            for chunk, sample in zip((c for c in chunks if c.draw), results, strict=True):
+            for chunk, sample in zip(sampled, results, strict=True):
                 if sample is None:
                     not_finite.add(chunk.seq_id)
                 else:
                     samples.setdefault(chunk.seq_id, []).append(sample)
-
-        gathered = tuple(self.cache.gather(span) for span in plan.gathers)
-        return StepResult(samples, gathered, frozenset(not_finite))
+        return StepResult(samples, not_finite=frozenset(not_finite))
 
     def _check(self, chunk: Chunk) -> None:
         """Kernels check no bounds, so a wrong plan must stop here."""
@@ -67,6 +73,20 @@ class ModelRunner:
             raise ValueError(f"positions {chunk.start} to {end} are not a part of the context")
         if not 0 <= min(chunk.token_ids) <= max(chunk.token_ids) < self._vocab_size:
             raise ValueError(f"a token id lies outside the vocabulary of {self._vocab_size}")
+
+
+def load_rank(
+    settings: WorkerSettings, on_progress: Callable[[str], None], rank: int, swap: Swap
+) -> ModelRunner:
+    """Meet the worker's other ranks, if it has any, and load this one's part of the model."""
+    if settings.num_ranks == 1:
+        return ModelRunner(settings, on_progress)
+    seat = Seat(rank, settings.num_ranks, find_device(settings), "127.0.0.1", _SLOWEST_RANK_S)
+
+    def first_use(group: RankGroup) -> None:
+        TorchCollectives(group).all_reduce(torch.zeros(1, device=seat.device)).item()
+
+    return ModelRunner(settings, on_progress, join(seat, swap, first_use))
 
 
 def _batches(chunks: Sequence[Chunk], max_tokens: int) -> Iterator[list[Chunk]]:
@@ -102,13 +122,9 @@ def _check_sizes(settings: WorkerSettings) -> None:
         )
 
 
-def _start_backend(settings: WorkerSettings, on_progress: Callable[[str], None]) -> Backend:
-    # Imported late: a GPU worker has no use for Numba, and a CPU one may have no Triton.
+def find_device(settings: WorkerSettings) -> torch.device:
     if settings.engine.device == "cpu":
-        from twinpool.workers.model.cpu_backend import CpuBackend
-
-        return CpuBackend(settings, on_progress)
-
+        return torch.device("cpu")
     if not torch.cuda.is_available():
         reason = "none is visible" if torch.version.cuda else "this torch was built without CUDA"
         raise StartupError(f"device cuda needs a GPU, but {reason}; use device cpu")
@@ -117,6 +133,18 @@ def _start_backend(settings: WorkerSettings, on_progress: Callable[[str], None])
             f"{torch.cuda.get_device_name()} is too old: the GPU kernels need compute capability "
             "8.0 (Ampere) or later; use device cpu"
         )
+    return torch.device("cuda", torch.cuda.current_device())
+
+
+def _start_backend(
+    settings: WorkerSettings, on_progress: Callable[[str], None], group: RankGroup | None
+) -> Backend:
+    # Imported late: a GPU worker has no use for Numba, and a CPU one may have no Triton.
+    if (device := find_device(settings)).type == "cpu":
+        from twinpool.workers.model.cpu_backend import CpuBackend
+
+        return CpuBackend(settings, on_progress, group)
+
     from twinpool.workers.model.cuda_backend import CudaBackend
 
-    return CudaBackend(settings, on_progress, torch.device("cuda", torch.cuda.current_device()))
+    return CudaBackend(settings, on_progress, device, group)

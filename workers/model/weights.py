@@ -1,19 +1,26 @@
-"""The decoder's weights, fused and packed one matrix at a time as they are read."""
+"""The decoder's weights, fused and packed one matrix at a time as they are read.
+
+A rank reads only its own part: some of the heads, of the inner width and of the vocabulary.
+"""
 
 from dataclasses import dataclass
-from functools import partial
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from twinpool.proto.model_shape import ModelShape
 from twinpool.workers.kernels.interface import Pack
-from twinpool.workers.model.checkpoint import TensorSource
+from twinpool.workers.model.checkpoint import Part, TensorSource
 
 Matrix = TypeVar("Matrix")
 
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
+
+
+class _Width(NamedTuple):
+    whole: int
+    ours: slice
 
 
 @dataclass(frozen=True)
@@ -41,6 +48,8 @@ class Loader(Generic[Matrix]):
     pack: Pack[Matrix]
     device: torch.device
     dtype: torch.dtype
+    rank: int = 0
+    num_ranks: int = 1
 
     def load(self) -> Weights[Matrix]:
         # The tables are the largest tensors, so their passing copies are made while there is room.
@@ -54,39 +63,69 @@ class Loader(Generic[Matrix]):
         names = [_EMBEDDING, _HEAD]
         if self.shape.tie_embeddings:
             names = [name for name in names if name in self.source] or [_EMBEDDING]
-        tables = [self._read(name, self.shape.vocab_size, self.shape.hidden_size) for name in names]
+        tables = [self._table(name) for name in names]
         embedding = self.pack(tables[0])
         if len(tables) == 1 or (self.shape.tie_embeddings and torch.equal(*tables)):
             return embedding, embedding
         return embedding, self.pack(tables[1])
 
+    def _table(self, name: str) -> Tensor:
+        """A rank's part is followed by zeros, which stand for the tokens that other ranks have."""
+        vocab_size = self.shape.vocab_size
+        share = self.shape.of_one_rank(self.num_ranks).vocab_size
+        rows = slice(min(self.rank * share, vocab_size), min((self.rank + 1) * share, vocab_size))
+        table = self._read(name, vocab_size, self.shape.hidden_size, part=(rows,))
+        if self.num_ranks == 1:
+            return table
+        return torch.nn.functional.pad(table, (0, 0, 0, share + 1 - len(table)))
+
     def _layer(self, prefix: str) -> Layer[Matrix]:
-        shape = self.shape
-        hidden, inner = shape.hidden_size, shape.intermediate_size
-        queries, keys = shape.num_heads * shape.head_dim, shape.num_kv_heads * shape.head_dim
-        attention = partial(self._fuse, f"{prefix}.self_attn", shape.attention_bias)
-        mlp = partial(self._fuse, f"{prefix}.mlp", shape.mlp_bias)
+        shape, dim = self.shape, self.shape.head_dim
+        heads = shape.kv_heads_of(self.rank, self.num_ranks)
+        queries, inner = self._share(shape.num_heads * dim), self._share(shape.intermediate_size)
+        keys = _Width(shape.num_kv_heads * dim, slice(heads.start * dim, heads.stop * dim))
+        attention, mlp = f"{prefix}.self_attn", f"{prefix}.mlp"
+        qkv = {"q_proj": queries, "k_proj": keys, "v_proj": keys}
         return Layer(
             attention_norm=self._norm(f"{prefix}.input_layernorm"),
-            qkv=attention({"q_proj": queries, "k_proj": keys, "v_proj": keys}, hidden),
-            attention_out=attention({"o_proj": hidden}, queries),
+            qkv=self._from_hidden(attention, qkv, shape.attention_bias),
+            attention_out=self._to_hidden(f"{attention}.o_proj", queries, shape.attention_bias),
             mlp_norm=self._norm(f"{prefix}.post_attention_layernorm"),
-            gate_up=mlp({"gate_proj": inner, "up_proj": inner}, hidden, gated=True),
-            down=mlp({"down_proj": hidden}, inner),
+            gate_up=self._from_hidden(
+                mlp, {"gate_proj": inner, "up_proj": inner}, shape.mlp_bias, gated=True
+            ),
+            down=self._to_hidden(f"{mlp}.down_proj", inner, shape.mlp_bias),
         )
 
-    def _fuse(
-        self, prefix: str, has_bias: bool, widths: dict[str, int], depth: int, gated: bool = False
+    def _share(self, whole: int) -> _Width:
+        each = whole // self.num_ranks
+        return _Width(whole, slice(self.rank * each, (self.rank + 1) * each))
+
+    def _from_hidden(
+        self, prefix: str, widths: dict[str, _Width], has_bias: bool, gated: bool = False
     ) -> Matrix:
         def joined(kind: str, *rest: int) -> Tensor:
-            parts = [self._read(f"{prefix}.{name}.{kind}", n, *rest) for name, n in widths.items()]
-            return torch.cat(parts) if len(parts) > 1 else parts[0]
+            return torch.cat(
+                [
+                    self._read(f"{prefix}.{name}.{kind}", width.whole, *rest, part=(width.ours,))
+                    for name, width in widths.items()
+                ]
+            )
 
-        return self.pack(joined("weight", depth), joined("bias") if has_bias else None, gated)
+        weight = joined("weight", self.shape.hidden_size)
+        return self.pack(weight, joined("bias") if has_bias else None, gated)
+
+    def _to_hidden(self, prefix: str, depth: _Width, has_bias: bool) -> Matrix:
+        """The ranks' products are added up, so only the first has the bias."""
+        hidden = self.shape.hidden_size
+        weight = self._read(f"{prefix}.weight", hidden, depth.whole, part=(slice(None), depth.ours))
+        bias = self._read(f"{prefix}.bias", hidden) if has_bias and not self.rank else None
+        return self.pack(weight.contiguous(), bias)
 
     def _norm(self, prefix: str) -> Tensor:
         # A copy, as a view would keep the file mapped.
         return self._read(f"{prefix}.weight", self.shape.hidden_size).clone()
 
-    def _read(self, name: str, *shape: int) -> Tensor:
-        return self.source.read(name, *shape).to(self.device, self.dtype)
+    def _read(self, name: str, *shape: int, part: Part = ()) -> Tensor:
+        tensor = self.source.read(name, *shape, part=part if self.num_ranks > 1 else ())
+        return tensor.to(self.device, self.dtype)

@@ -1,21 +1,134 @@
-"""The seam between the two ends of a hand-off and whatever carries its messages."""
+"""Transfers between workers: one gRPC stream each for offers, frames and receipts.
 
-from typing import Protocol
+The KV itself goes from dock to dock, by whichever backend suits the two ranks.
+"""
+
+import asyncio
+from collections.abc import AsyncIterator, Coroutine
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import grpc
 
 from twinpool.proto import worker_pb2 as pb
+from twinpool.proto.settings import WorkerSettings
+from twinpool.proto.streams import accept, credentials, dial, duplex
+from twinpool.proto.worker_pb2_grpc import WorkerStub
+from twinpool.workers.engine.outbox import (
+    CloseTransfer,
+    OpenTransfer,
+    SendFrame,
+    SendReceipt,
+    TransferAction,
+)
+from twinpool.workers.transfer.docks import Docks
+from twinpool.workers.transfer.events import TransferEvents
+from twinpool.workers.transfer.intake import Intake, Staging
 
 
-class TransferEvents(Protocol):
-    """What a transport tells its worker. No call blocks, and late or repeated ones are harmless."""
+@dataclass(frozen=True)
+class _Outgoing:
+    shipments: asyncio.Queue[pb.Shipment]  # bounded by the sender's window
+    task: asyncio.Task[None]
 
-    def on_receipt(self, seq_id: int, receipt: pb.Receipt) -> None: ...
 
-    def on_broken(self, seq_id: int, reason: str) -> None:
-        """A transfer that we opened has ended, and not by our closing it."""
+@dataclass(frozen=True)
+class _Incoming:
+    receipts: asyncio.Queue[pb.Receipt]
+    intake: Intake
 
-    def on_offer(self, offer: pb.Offer) -> None: ...
 
-    def on_frame(self, seq_id: int, frame: pb.Frame) -> None: ...
+class Transport:
+    def __init__(self, events: TransferEvents, docks: Docks, settings: WorkerSettings) -> None:
+        self._events = events
+        self._docks = docks
+        self._security = settings.security
+        self._staging = Staging(
+            settings.transfer.staging_bytes // settings.rank_shape.kv_bytes_per_token
+        )
+        self._channels: dict[str, grpc.aio.Channel] = {}
+        self._outgoing: dict[int, _Outgoing] = {}
+        self._incoming: dict[int, _Incoming] = {}
+        self._chores: set[asyncio.Task[None]] = set()
 
-    def on_closed(self, seq_id: int) -> None:
-        """A transfer that was opened to us has ended."""
+    def perform(self, action: TransferAction) -> None:
+        """Never waits on the network."""
+        match action:
+            case OpenTransfer(seq_id, address, offer):
+                offer.ranks.extend(self._docks.endpoints)
+                shipments: asyncio.Queue[pb.Shipment] = asyncio.Queue()
+                shipments.put_nowait(pb.Shipment(offer=offer))
+                task = asyncio.create_task(self._send(seq_id, address, shipments))
+                self._outgoing[seq_id] = _Outgoing(shipments, task)
+            case SendFrame(seq_id, frame):
+                self._outgoing[seq_id].shipments.put_nowait(pb.Shipment(frame=frame))
+            case CloseTransfer(seq_id):
+                self._outgoing.pop(seq_id).task.cancel()
+                self._do(self._docks.drop_all(seq_id))
+            case SendReceipt(seq_id, receipt) if incoming := self._incoming.get(seq_id):
+                incoming.receipts.put_nowait(receipt)
+                incoming.intake.on_written(receipt.held)
+
+    def tick(self) -> None:
+        """A wait for our staging memory is no failure of the link."""
+        for incoming in self._incoming.values():
+            if incoming.intake.is_waiting_for_room:
+                incoming.receipts.put_nowait(pb.Receipt(pending=True))
+
+    async def receive(
+        self,
+        shipments: AsyncIterator[pb.Shipment],
+        context: grpc.aio.ServicerContext[pb.Shipment, pb.Receipt],
+    ) -> None:
+        """Serve one `Transfer` call, until its sender closes it."""
+        await accept(context)
+        first = await anext(shipments, None)
+        if first is None or not first.HasField("offer"):
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "a transfer opens with an offer")
+        seq_id = first.offer.request.seq_id
+        intake = Intake(
+            first.offer, self._docks, self._staging, partial(self._events.on_frame, seq_id)
+        )
+        incoming = self._incoming[seq_id] = _Incoming(asyncio.Queue(), intake)
+        try:
+            self._events.on_offer(first.offer)
+            await duplex(shipments, lambda s: intake.add(s.frame), incoming.receipts, context.write)
+        finally:
+            del self._incoming[seq_id]
+            self._events.on_closed(seq_id)
+            self._do(intake.close())
+
+    async def close(self) -> None:
+        for task in (*(each.task for each in self._outgoing.values()), *self._chores):
+            task.cancel()
+        for channel in list(self._channels.values()):
+            await channel.close()
+        await self._docks.close()
+
+    def _do(self, chore: Coroutine[Any, Any, None]) -> None:
+        task = asyncio.create_task(chore)
+        self._chores.add(task)
+        task.add_done_callback(self._chores.discard)
+
+    def _on_receipt(self, seq_id: int, receipt: pb.Receipt) -> None:
+        if receipt.arrived:
+            self._do(self._docks.drop(seq_id, receipt.arrived))
+        self._events.on_receipt(seq_id, receipt)
+
+    async def _send(self, seq_id: int, address: str, shipments: asyncio.Queue[pb.Shipment]) -> None:
+        if address not in self._channels:
+            self._channels[address] = dial(address, self._security)
+        channel = self._channels[address]
+        call = WorkerStub(channel).Transfer(metadata=credentials(self._security))
+        try:
+            await duplex(call, partial(self._on_receipt, seq_id), shipments, call.write)
+            reason = "the receiver closed the stream"
+        except grpc.aio.AioRpcError as error:
+            reason = error.details() or error.code().name
+            # A channel that has failed backs off, and would fail the next transfer without trying.
+            if self._channels.get(address) is channel:
+                del self._channels[address]
+        finally:
+            call.cancel()
+        self._events.on_broken(seq_id, reason)

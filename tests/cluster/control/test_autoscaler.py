@@ -1,6 +1,7 @@
 """The autoscaler in a whole cluster in memory, under traffic."""
 
 from collections import Counter
+from contextlib import suppress
 from dataclasses import replace
 
 import pytest
@@ -15,17 +16,25 @@ from twinpool.proto.sampling import SamplingParams
 from twinpool.proto.settings import POOLS, RouterSettings
 from twinpool.router.actions import Deliver
 from twinpool.router.choice import Choice, Prompt
+from twinpool.router.errors import ApiError
 
-ENGINE = {"block_size": 16, "num_blocks": 1024, "enable_prefix_caching": False}
+ENGINE = {
+    "block_size": 16,
+    "num_blocks": 1024,
+    "enable_prefix_caching": False,
+    "max_model_len": 4096,
+}
 LONG_PROMPT, LONG_ANSWER = (400, 2), (8, 128)
 PROMPT_S = COSTS.of(Work.of_chunks([(0, 400, True)]))
 ANSWER_S = 127 * (COSTS.of(Work.of_streams(1, 72)) - COSTS.step_s)
 
 
 class Scaled:
-    def __init__(self, prefill=(1, 4), decode=(1, 4), start_s=10, nodes=(99,), engine=(), **policy):
+    def __init__(
+        self, prefill=(1, 4), decode=(1, 4), start_s=10, nodes=(99,), engine=(), router=(), **policy
+    ):
         settings = fake_settings(**ENGINE | dict(engine))
-        router = RouterSettings(CHECKPOINT, "fake", 4096)
+        router = RouterSettings(CHECKPOINT, "fake", 4096, **dict(router))
         site = Site(router, dict.fromkeys(POOLS, settings), COSTS, start_s, nodes)
         pools = {"prefill": PoolPolicy(*prefill), "decode": PoolPolicy(*decode)}
         self.clock, self.heard = Clock(0), Counter()
@@ -45,7 +54,8 @@ class Scaled:
 
     def submit(self, num_in, num_out):
         choice = Choice(Prompt([0] * num_in), SamplingParams(max_tokens=num_out), self.clock.now)
-        self.cluster.open_routers[0].submit([[choice]])
+        with suppress(ApiError):
+            self.cluster.open_routers[0].submit([[choice]])
         return choice
 
     def load(self, lengths, rate, seconds):
@@ -104,6 +114,28 @@ def test_a_large_step_in_load_is_met_within_seconds_and_a_short_burst_not_at_all
     assert scaled.steps == []
     scaled.load(LONG_PROMPT, 5 / PROMPT_S, 16)
     assert scaled.sizes[0] >= 4
+
+
+def test_a_backlog_grows_the_pool_though_nothing_more_arrives():
+    scaled = Scaled(upscale_delay_s=12, disaggregation="always")
+    scaled.load((4000, 2), 100, 0.08)
+    scaled.wait(15)
+    assert scaled.sizes[0] > 1
+
+
+def test_requests_that_are_refused_are_demand_too():
+    scaled = Scaled(prefill=(1, 8), router={"refuse_late_requests": True}, disaggregation="always")
+    scaled.load(LONG_PROMPT, 4 / PROMPT_S, 20)
+    assert scaled.sizes[0] >= 4
+
+
+def test_with_room_for_one_worker_it_is_not_traded_between_the_pools_or_put_to_sleep_at_work():
+    scaled = Scaled((0, 1), (0, 1), max_gpus=1, are_pools_alike=False, downscale_delay_s=1)
+    scaled.load(LONG_PROMPT, 0.5 / PROMPT_S, 40)
+    choice = scaled.submit(4000, 1)
+    while not choice.output_ids:
+        assert scaled.steps == [("decode", 0, 1)]
+        scaled.wait(1)
 
 
 def test_kv_memory_alone_can_grow_the_decode_pool():
@@ -186,3 +218,7 @@ def test_a_new_range_takes_effect_at_once_and_is_recorded():
     scaled.cluster.apply(replace(scaled.controller.policy, pools=pools))
     [decision] = scaled.controller.autoscaler.decisions
     assert str(decision) == "The prefill pool goes from 1 to 2: the config was changed"
+    scaled.cluster.apply(
+        replace(scaled.controller.policy, pools=pools | {"decode": PoolPolicy(1, 4, 3)})
+    )
+    assert scaled.sizes == (2, 3)

@@ -37,7 +37,7 @@ def whole(prefill=1, decode=1, **keys):
     controller = Controller(sized(prefill, decode, **keys), 0)
     for action in deeds(controller, 0):
         if isinstance(action, StartWorker):
-            controller.on_running(action.worker_id, f"node-{action.worker_id}", 1, 0)
+            controller.on_running(action.worker_id, f"node-{action.worker_id}", (1,), 0)
             controller.on_worker_ready(action.worker_id, "address", SAME, 0)
         else:
             controller.on_router_ready(action.router_id, 0)
@@ -99,6 +99,7 @@ def test_replacements_that_keep_failing_are_tried_less_and_less_often():
 
     [start] = deeds(controller, 243)
     controller.on_worker_ready(start.worker_id, "address", SAME, 243)
+    controller.reconcile(399)
     controller.on_ended(start.worker_id, "it died after a good while", 400)
     assert isinstance(deeds(controller, 400)[-1], StartWorker)
 
@@ -128,6 +129,31 @@ def test_a_spare_worker_is_taken_back_but_a_drained_one_is_replaced():
     assert deeds(controller, 0) == [StartWorker("w4", "decode")]
 
 
+def test_the_last_ready_worker_serves_until_its_replacement_is_ready_or_needs_its_place():
+    for event in (
+        lambda controller: controller.on_worker_ready("w2", "address", SAME, 0),
+        lambda controller: controller.on_waiting("w2", "needs a GPU"),
+    ):
+        controller = whole(0, 1)
+        controller.drain_worker("w1")
+        pulse(controller, "r1")
+        assert deeds(controller, 0) + deeds(controller, 0) == [StartWorker("w2", "decode")]
+        assert states(controller)["w1"] == ("decode", "ready")
+        event(controller)
+        controller.reconcile(0)
+        assert states(controller)["w1"] == ("decode", "draining")
+
+
+def test_a_removed_worker_that_reports_late_stays_gone():
+    controller = whole()
+    controller.on_ended("w2", "it died", 0)
+    controller.on_worker_pulse("w2", WorkerPulse(CAPACITY))
+    controller.on_worker_ready("w2", "address", SAME, 0)
+    controller.on_ended("w2", "it died again", 0)
+    controller.reconcile(0)
+    assert (list(states(controller)), len(controller.endings)) == (["w1", "w3"], 1)
+
+
 def test_a_worker_changes_pool_in_place_only_if_the_pools_are_alike():
     alike, unlike = whole(1, 2), whole(1, 2)
     alike.set_policy(sized(2, 1), 0)
@@ -141,6 +167,7 @@ def test_a_draining_worker_keeps_its_gpu_until_it_has_ended():
     controller = whole(max_gpus=2)
     controller.drain_worker("w2")
     assert deeds(controller, 0) == []
+    assert "draining worker's GPUs" in controller.pools.hindrances["decode"]
     pulse(controller, "r1")
     assert deeds(controller, 0) + deeds(controller, 0) == [Stop("w2"), StartWorker("w3", "decode")]
 

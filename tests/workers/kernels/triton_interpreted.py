@@ -14,11 +14,13 @@ from tests.tiny_models import save_tiny_llama
 from tests.workers.kernels.triton_cases import BATCHES, HEADS, check_attention
 from tests.workers.model import driver
 from twinpool.proto.errors import StartupError
+from twinpool.proto.settings import TransferSettings
 from twinpool.workers.model import runner
 from twinpool.workers.model.cuda_backend import CONTEXT_BYTES, CudaBackend
 from twinpool.workers.model.memory import block_bytes
 
 MIB = 1 << 20
+TRANSFER = TransferSettings(staging_bytes=4 * MIB, max_groups=1)  # 10 MiB, and 100 for the group
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
@@ -36,14 +38,18 @@ def start(tmp_path, monkeypatch):
     monkeypatch.setattr(torch.cuda, "memory_reserved", lambda device: 7 * MIB)
     monkeypatch.setattr(torch.cuda, "max_memory_reserved", lambda device: 107 * MIB)
     monkeypatch.setattr(
-        runner, "_start_backend", lambda *arguments: CudaBackend(*arguments, torch.device("cpu"))
+        runner,
+        "_start_backend",
+        lambda settings, on_progress, group: CudaBackend(
+            settings, on_progress, torch.device("cpu"), group
+        ),
     )
     folder = save_tiny_llama(tmp_path, attention_bias=True)
 
     def start(memory_share=1.0, **engine):
         small = {"dtype": "float16", "max_num_batched_tokens": 24, "max_num_seqs": 4}
         settings = driver.settings_for(folder, device="cuda", **small | engine)
-        settings = replace(settings, memory_share=memory_share)
+        settings = replace(settings, memory_share=memory_share, transfer=TRANSFER)
         return runner.ModelRunner(settings), settings
 
     return start
@@ -62,15 +68,15 @@ def test_the_whole_cuda_backend_agrees_with_transformers(start):
 
 
 def test_the_cache_takes_what_this_process_leaves_of_its_share(start):
-    model, settings = start(0.5, gpu_memory_utilization=0.4375, num_blocks=None, max_num_seqs=999)
-    assert model.num_blocks * block_bytes(settings) == 896 * MIB - 100 * MIB - CONTEXT_BYTES
+    model, settings = start(0.5, gpu_memory_utilization=0.5, num_blocks=None, max_num_seqs=999)
+    assert model.num_blocks * block_bytes(settings) == (1024 - 100 - 110) * MIB - CONTEXT_BYTES
 
 
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
         ({"memory_share": 0.1}, "not enough GPU memory"),
-        ({"num_blocks": 10**6}, r"needs 3\.8 GiB, and 2\.8 GiB is left"),
+        ({"num_blocks": 10**6}, r"needs 3\.8 GiB, and 2\.6 GiB is left"),
     ],
 )
 def test_too_little_gpu_memory_is_refused(start, changes, message):

@@ -14,7 +14,7 @@ from tests.workers.model.driver import (
     settings_for,
 )
 from twinpool.proto.sampling import SamplingParams
-from twinpool.workers.engine.step import Chunk, Plan, Scatter, StepResult
+from twinpool.workers.engine.step import Chunk, Plan, StepResult
 from twinpool.workers.model.runner import ModelRunner
 
 PROMPT = random_ids(300)
@@ -58,14 +58,12 @@ def test_kv_moves_into_other_blocks_of_another_size(tiny_folder, expected):
     sender, receiver = poisoned_runner(tiny_folder), poisoned_runner(tiny_folder, block_size=48)
     source = Stream(0, list(PROMPT), tuple(range(40, 10, -1)), PARAMS)
     cuts = [(0, 45), (45, 46), (46, 299)]
-    gathers = tuple(source.span(*cut) for cut in cuts)
-    sent = sender.run(Plan(chunks=(source.next_chunk(299),), gathers=gathers))
-    assert not sent.samples
+    assert sender.run(Plan(chunks=(source.next_chunk(299),))) == StepResult()
 
     moved = Stream(9, list(PROMPT), (3, 90, 1, 17, 4, 0, 66), PARAMS, num_computed=299)
-    scatters = [Scatter(moved.span(*c), data) for c, data in zip(cuts, sent.gathered, strict=True)]
-    assert receiver.run(Plan(scatters=tuple(scatters[:2]))) == StepResult()
-    result = receiver.run(Plan(scatters=(scatters[2],), chunks=(moved.next_chunk(1),)))
+    for cut in cuts:
+        receiver.cache.scatter(moved.span(*cut), sender.cache.gather(source.span(*cut)))
+    result = receiver.run(Plan(chunks=(moved.next_chunk(1),)))
     assert result.samples == {9: expected[:1]}
 
 

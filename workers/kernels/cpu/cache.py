@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from twinpool.proto.model_shape import ModelShape
@@ -27,14 +28,14 @@ class PanelCache:
             (*pages, self.padded_dim // LANES, PAGE_SIZE, LANES), np.uint16
         )
 
-    def gather(self, span: KvSpan) -> bytes:
+    def gather(self, span: KvSpan) -> torch.Tensor:
         kv = np.empty(self._span_shape(span, self.padded_dim), np.uint16)
         for cached, outside in self._pieces(span, kv):
             outside[...] = cached
-        return kv[..., : self._head_dim].tobytes()
+        return torch.from_numpy(np.ascontiguousarray(kv[..., : self._head_dim]).view(np.uint8))
 
-    def scatter(self, span: KvSpan, data: bytes) -> None:
-        kv = np.frombuffer(data, np.uint16).reshape(self._span_shape(span, self._head_dim))
+    def scatter(self, span: KvSpan, data: torch.Tensor) -> None:
+        kv = data.numpy().view(np.uint16).reshape(self._span_shape(span, self._head_dim))
         if padding := self.padded_dim - self._head_dim:
             kv = np.pad(kv, [(0, 0)] * 4 + [(0, padding)])
         for cached, outside in self._pieces(span, kv):

@@ -2,6 +2,7 @@
 
 import weakref
 from collections import defaultdict
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -43,6 +44,7 @@ class CpuOps:
         self._rope = rope.numpy()
         self._max_tokens = max_tokens
         self._program = Program()
+        self._stages: list[tuple[Program, Callable[[Mapping[Input, Value]], None]]] = []
         self._unused: defaultdict[int, list[NDArray[np.float32]]] = defaultdict(list)
 
     def run(self, team: Team, batch: Batch) -> None:
@@ -60,7 +62,28 @@ class CpuOps:
             _TILES: tiles,
             _PAGES: batch.pages,
         }
+        for program, interlude in self._stages:
+            program.run(team, inputs)
+            interlude(inputs)
         self._program.run(team, inputs)
+
+    def in_python(
+        self,
+        x: Buffer,
+        width: int,
+        function: Callable[[NDArray[np.float32], NDArray[np.float32]], None],
+    ) -> Buffer:
+        """Break the program here, for `function(x's rows, the result's rows)` if there are any."""
+        out = self._buffer(x.num_rows, width)
+        source, target, rows = x.array[:, : x.width], out.array[:, :width], x.num_rows
+
+        def interlude(inputs: Mapping[Input, Value]) -> None:
+            if num_rows := inputs[rows]:
+                function(source[:num_rows], target[:num_rows])
+
+        self._stages.append((self._program, interlude))
+        self._program = Program()
+        return out
 
     def embed(self, table: PackedMatrix) -> Buffer:
         out = self._buffer(_NUM_TOKENS, table.depth)

@@ -1,0 +1,179 @@
+"""How the hardware is shared out: each pool's sizes, and what each rank of its workers gets."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from twinpool.cluster.config import Config, PoolConfig
+from twinpool.cluster.control.policy import PoolPolicy
+from twinpool.cluster.hardware import Hardware
+from twinpool.proto.errors import StartupError
+from twinpool.proto.settings import POOLS, Pool
+
+_SLACK = 1e-6
+
+
+@dataclass(frozen=True)
+class Share:
+    num_ranks: int
+    gpus: float  # this and all that follows is for each rank
+    accelerator_type: str | None
+    reserved_cpus: float
+    num_threads: int
+    memory_share: float  # of its GPU, or on a CPU of its node
+
+    def __str__(self) -> str:
+        """What a whole worker asks of one node."""
+        kind = f"{self.accelerator_type} " if self.accelerator_type else ""
+        amounts = {f"{kind}GPU": self.gpus, "CPU": self.reserved_cpus}
+        parts = [f"{each * self.num_ranks:g} {name}" for name, each in amounts.items() if each]
+        return " and ".join(parts) or f"{kind}room"
+
+
+@dataclass(frozen=True)
+class Allotment:
+    sizes: dict[Pool, PoolPolicy]
+    shares: dict[Pool, Share]
+    max_gpus: float
+    notes: list[str]
+
+
+def allot(
+    config: Config, hardware: Hardware, on_gpus: bool, kept: Mapping[Pool, Share] | None
+) -> Allotment:
+    """The cores are shared out anew at each change, but a running cluster's GPUs are `kept`."""
+    asked: dict[Pool, PoolConfig] = {pool: getattr(config.pools, pool) for pool in POOLS}
+    can_grow = hardware.is_joined and config.cluster.can_grow
+    first = _first_sizes(asked, hardware.num_gpus if on_gpus else 0)
+    gpus = {p: kept[p].gpus for p in POOLS} if kept else _gpus(asked, first, hardware, on_gpus)
+    sizes = {
+        pool: PoolPolicy(
+            *(each.size_range or (first[pool],) * 2),
+            each.replicas if each.max_replicas else first[pool],
+            (gpus[pool] or 1) * each.tensor_parallel_size,
+        )
+        for pool, each in asked.items()
+    }
+    needed = {pool: size.least if kept else first[pool] for pool, size in sizes.items()}
+    needed["decode"] = needed["decode"] or int(not needed["prefill"])
+    max_gpus = _max_gpus(config, sizes, needed)
+    if all(gpus.values()) and not can_grow:
+        max_gpus = min(max_gpus, hardware.num_gpus)
+
+    most_ranks = sum(sizes[pool].most * asked[pool].tensor_parallel_size for pool in POOLS)
+    most_ranks = max(
+        1, int(min(most_ranks, max_gpus / min(g or 1 for g in gpus.values()) + _SLACK))
+    )
+    shares = {
+        pool: _share(asked[pool], gpus[pool], most_ranks, hardware, on_gpus) for pool in POOLS
+    }
+    if not can_grow:
+        _check_room(shares, needed, hardware)
+
+    notes = []
+    if on_gpus and asked["prefill"].size_range is None and not first["prefill"]:
+        notes.append(
+            "There is no GPU to spare for a prefill worker, so prompts are computed where they are "
+            "decoded. Two workers on one GPU would hold the weights twice and take turns."
+        )
+    return Allotment(sizes, shares, max_gpus, notes)
+
+
+def _first_sizes(asked: dict[Pool, PoolConfig], num_gpus: int) -> dict[Pool, int]:
+    """Where none is given: one worker on a CPU, and on GPUs what is left of them."""
+    prefill, decode = asked["prefill"].first_size, asked["decode"].first_size
+    if not num_gpus:
+        return {
+            "prefill": 1 if prefill is None else prefill,
+            "decode": 1 if decode is None else decode,
+        }
+    prefill_gpus, decode_gpus = (asked[p].gpus or asked[p].tensor_parallel_size for p in POOLS)
+    if prefill is None:
+        spare = int((num_gpus - (decode or 1) * decode_gpus) / prefill_gpus + _SLACK)
+        quarter = math.ceil(num_gpus / 4 / max(1, prefill_gpus))
+        prefill = max(0, spare if decode else min(spare, quarter))
+    if decode is None:
+        decode = max(1, int((num_gpus - prefill * prefill_gpus) / decode_gpus + _SLACK))
+    return {"prefill": prefill, "decode": decode}
+
+
+def _gpus(
+    asked: dict[Pool, PoolConfig],
+    first: dict[Pool, int],
+    hardware: Hardware,
+    on_gpus: bool,
+) -> dict[Pool, float]:
+    """On one machine, more workers than GPUs share them, unless a worker has several ranks."""
+    may_share = not hardware.is_joined and all(p.tensor_parallel_size == 1 for p in asked.values())
+    usual = min(1, _even_share(hardware.num_gpus, max(1, sum(first.values())))) if may_share else 1
+    gpus: dict[Pool, float] = {}
+    for pool, each in asked.items():
+        for key in ("gpus", "accelerator_type"):
+            if getattr(each, key) and not (on_gpus or hardware.is_joined):
+                raise StartupError(f"pools.{pool}.{key} is set, but the workers run on the CPU")
+        stated = each.gpus and each.gpus / each.tensor_parallel_size
+        gpus[pool] = stated or (usual if on_gpus or each.accelerator_type else 0)
+    return gpus
+
+
+def _max_gpus(config: Config, sizes: dict[Pool, PoolPolicy], needed: dict[Pool, int]) -> float:
+    total = max(sum(needed[pool] * sizes[pool].gpus for pool in POOLS), sizes["decode"].gpus)
+    cap = config.autoscaler.max_gpus or math.inf
+    if total > cap + _SLACK:
+        raise StartupError(f"autoscaler.max_gpus is {cap:g}, and the pools need at least {total:g}")
+    return cap
+
+
+def _share(
+    asked: PoolConfig, gpus: float, most_ranks: int, hardware: Hardware, on_gpus: bool
+) -> Share:
+    num_ranks = asked.tensor_parallel_size
+    stated_cpus = (asked.cpus or 0) / num_ranks
+    largest_node = max((node.num_cores for node in hardware.nodes), default=1)
+    cpus = min(stated_cpus or hardware.num_cores / most_ranks, largest_node / num_ranks)
+    ranks_on_a_node = max(num_ranks, math.ceil(most_ranks / max(1, len(hardware.nodes))))
+    return Share(
+        num_ranks,
+        gpus,
+        asked.accelerator_type if hardware.is_joined else None,  # our own Ray has one machine
+        reserved_cpus=stated_cpus if hardware.is_joined else 0,
+        num_threads=max(1, int(cpus)),
+        memory_share=gpus if on_gpus else 1 / ranks_on_a_node,
+    )
+
+
+def _even_share(num_gpus: int, num_workers: int) -> float:
+    """Whole ones each if there are enough; else a fraction that packs into whole ones."""
+    if num_gpus >= num_workers or not num_gpus:
+        return num_gpus // num_workers
+    return max(1, 100 // math.ceil(num_workers / num_gpus)) / 100
+
+
+def _check_room(shares: dict[Pool, Share], needed: dict[Pool, int], hardware: Hardware) -> None:
+    """The choosiest and largest workers are fitted first, each on the first node with room."""
+    total = sum(needed[pool] * share.gpus * share.num_ranks for pool, share in shares.items())
+    if total > hardware.num_gpus + _SLACK:
+        hint = "; if Ray can add nodes, set cluster.can_grow" * hardware.is_joined
+        raise StartupError(
+            f"the pools need {total:g} GPUs, and there are {hardware.num_gpus}{hint}"
+        )
+    free = [[node.num_gpus, node.num_cores] for node in hardware.nodes]
+    for pool in sorted(POOLS, key=lambda p: (not shares[p].accelerator_type, -shares[p].num_ranks)):
+        share, num_placed = shares[pool], 0
+        wanted = [share.gpus * share.num_ranks, share.reserved_cpus * share.num_ranks]
+        for node, room in zip(hardware.nodes, free, strict=True):
+            is_right = share.accelerator_type in (None, *node.accelerator_types)
+            while is_right and num_placed < needed[pool] and _take(room, wanted):
+                num_placed += 1
+        if num_placed < needed[pool]:
+            raise StartupError(
+                f"the {pool} pool needs {needed[pool]} workers with {share} each, and the nodes "
+                f"have room for {num_placed}; if Ray can add nodes, set cluster.can_grow"
+            )
+
+
+def _take(room: list[float], wanted: list[float]) -> bool:
+    left = [has - wants for has, wants in zip(room, wanted, strict=True)]
+    if fits := min(left) > -_SLACK:
+        room[:] = left
+    return fits

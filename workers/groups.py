@@ -1,0 +1,92 @@
+"""torch process groups of our own, apart from the global one: NCCL on GPUs, and gloo on CPUs.
+
+Members meet through a store that each keeps in its own memory, and whose keys they pass over a
+channel that they already trust. So no store listens on a port.
+"""
+
+import os
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+import torch
+from torch import distributed
+from torch._C._distributed_c10d import HashStore, Store
+
+from twinpool.proto import worker_pb2 as pb
+
+Swap = Callable[[pb.Meeting], pb.Meeting]  # gives our round to the others, and returns theirs
+_ROUND_S = 0.005
+
+# By default torch ends the whole process when a group errs or is late. We abort just that group.
+_NCCL_ENVIRONMENT = {
+    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
+    "TORCH_NCCL_ENABLE_MONITORING": "0",
+    "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
+    "TORCH_NCCL_RETHROW_CUDA_ERRORS": "0",
+}
+
+
+@dataclass(frozen=True)
+class RankGroup:
+    rank: int
+    size: int
+    backend: Any  # torch's ProcessGroupNCCL or ProcessGroupGloo
+
+
+@dataclass(frozen=True)
+class Seat:
+    """A place in a group that is yet to be made."""
+
+    rank: int
+    size: int
+    device: torch.device
+    host: str  # where gloo listens; NCCL picks for itself, or by NCCL_SOCKET_IFNAME
+    timeout_s: float
+
+
+def join(seat: Seat, swap: Swap, first_use: Callable[[RankGroup], None]) -> RankGroup:
+    """NCCL connects at a group's first operation, so `first_use` runs while keys are still passed.
+
+    If a member is lost meanwhile, `swap` raises, and a thread may stay blocked inside NCCL.
+    """
+    store, made = HashStore(), Future[RankGroup]()
+    store.set_timeout(timedelta(seconds=seat.timeout_s))
+
+    def make() -> None:
+        try:
+            group = RankGroup(seat.rank, seat.size, _new_backend(seat, store))
+            first_use(group)
+            made.set_result(group)
+        except Exception as error:
+            made.set_exception(error)
+
+    threading.Thread(target=make, name="join-group", daemon=True).start()
+    known: set[str] = set()
+    while True:
+        is_done = bool(wait([made], _ROUND_S).done and made.result())
+        entries = {key: store.get(key) for key in set(store.list_keys()) - known}
+        theirs = swap(pb.Meeting(entries=entries, is_done=is_done))
+        known.update(entries, theirs.entries)
+        for key, value in theirs.entries.items():
+            store.set(key, value)  # type: ignore[arg-type]
+        if is_done and theirs.is_done:
+            return made.result()
+
+
+def _new_backend(seat: Seat, store: Store) -> Any:
+    if seat.device.type == "cuda":
+        os.environ.update(_NCCL_ENVIRONMENT)  # read as each group is made
+        torch.cuda.set_device(seat.device)
+        kind: Any = distributed.ProcessGroupNCCL
+        options = kind.Options()
+        options.is_high_priority_stream = True  # a pool of streams that our others are not from
+    else:
+        kind = distributed.ProcessGroupGloo
+        options = kind._Options()
+        options._devices, options._threads = [kind.create_device(hostname=seat.host)], 1
+    options._timeout = timedelta(seconds=seat.timeout_s)
+    return kind(store, seat.rank, seat.size, options)

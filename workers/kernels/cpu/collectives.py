@@ -1,0 +1,38 @@
+"""Joining the ranks' rows on a CPU, between the stages of a recorded program."""
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from twinpool.workers.groups import RankGroup
+from twinpool.workers.kernels.collectives import TorchCollectives
+from twinpool.workers.kernels.cpu.ops import Buffer, CpuOps
+
+Rows = NDArray[np.float32]
+
+
+class CpuCollectives:
+    def __init__(self, ops: CpuOps, group: RankGroup) -> None:
+        self._ops = ops
+        self._group = group
+        self._torch = TorchCollectives(group)
+
+    def all_reduce(self, x: Buffer) -> Buffer:
+        """Added in the ranks' order. gloo's own sum has an order that depends on the batch."""
+
+        def add(ours: Rows, out: Rows) -> None:
+            first, second, *rest = self._stack(ours)
+            np.add(first, second, out=out)
+            for part in rest:
+                out += part
+
+        return self._ops.in_python(x, x.width, add)
+
+    def all_gather(self, x: Buffer, width: int) -> Buffer:
+        def join(ours: Rows, out: Rows) -> None:
+            np.concatenate(self._stack(ours[:, :width]), axis=1, out=out)
+
+        return self._ops.in_python(x, width * self._group.size, join)
+
+    def _stack(self, ours: Rows) -> Rows:
+        return self._torch.stack(torch.from_numpy(np.ascontiguousarray(ours))).numpy()

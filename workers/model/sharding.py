@@ -1,0 +1,67 @@
+"""Tensor parallelism, which the decoder knows nothing of: its operations are wrapped here.
+
+Each rank has some of the heads and of the inner width, so a product that returns to the hidden
+width is a partial sum. It has some of the vocabulary too, for the embedding and for the logits.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, Generic, cast
+
+import numpy as np
+
+from twinpool.proto.model_shape import ModelShape
+from twinpool.workers.groups import RankGroup
+from twinpool.workers.kernels.batch import Batch
+from twinpool.workers.kernels.interface import Collectives, Ops, Rows
+from twinpool.workers.model import decoder
+from twinpool.workers.model.weights import Matrix, Weights
+
+
+class Sharding:
+    """With no group it does nothing."""
+
+    def __init__(self, shape: ModelShape, group: RankGroup | None) -> None:
+        self.rank = group.rank if group else 0
+        self._group = group
+        self._num_ids = shape.of_one_rank(group.size if group else 1).vocab_size
+
+    def localise(self, batch: Batch) -> Batch:
+        """A token that another rank has becomes the row of zeros that follows our table."""
+        if self._group is None:
+            return batch
+        ids = batch.token_ids - self.rank * self._num_ids
+        is_ours = (ids >= 0) & (ids < self._num_ids)
+        return replace(batch, token_ids=np.where(is_ours, ids, self._num_ids))
+
+    def forward(
+        self,
+        ops: Ops[Rows, Matrix],
+        collectives_of: Callable[[RankGroup], Collectives[Rows]],
+        weights: Weights[Matrix],
+    ) -> Rows:
+        """The logits may have columns past the vocabulary, to make it divide."""
+        if self._group is None:
+            return decoder.forward(ops, weights)
+        collectives = collectives_of(self._group)
+        sharded = cast(Ops[Rows, Matrix], _ShardedOps(ops, collectives, self.rank))
+        return collectives.all_gather(decoder.forward(sharded, weights), self._num_ids)
+
+
+class _ShardedOps(Generic[Rows, Matrix]):
+    def __init__(self, ops: Ops[Rows, Matrix], collectives: Collectives[Rows], rank: int) -> None:
+        self._ops = ops
+        self._collectives = collectives
+        self._rank = rank
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._ops, name)
+
+    def embed(self, table: Matrix) -> Rows:
+        return self._collectives.all_reduce(self._ops.embed(table))
+
+    def linear(self, x: Rows, matrix: Matrix, residual: Rows | None = None) -> Rows:
+        if residual is None:
+            return self._ops.linear(x, matrix)
+        ours = self._ops.linear(x, matrix, None if self._rank else residual)
+        return self._collectives.all_reduce(ours)

@@ -1,0 +1,159 @@
+"""Where one rank's KV waits between its cache and other workers' ranks.
+
+The model's thread puts what it has gathered here, and takes what it is to scatter. All else happens
+on the event loop. A receiver fetches just the heads that it holds, from the ranks that hold them.
+"""
+
+import asyncio
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import grpc
+import torch
+from torch import Tensor
+
+from twinpool.proto import worker_pb2 as pb
+from twinpool.proto.model_shape import BYTES_PER_VALUE
+from twinpool.proto.settings import WorkerSettings
+from twinpool.proto.streams import accept, listen, new_server
+from twinpool.proto.worker_pb2_grpc import add_DockServicer_to_server
+from twinpool.workers.engine.step import KvSpan
+from twinpool.workers.transfer.carriers.carrier import LinkEnd
+from twinpool.workers.transfer.link import Want, serve_link
+from twinpool.workers.transfer.side import Parcel, Side, gpu_uuid, hand_to_model
+from twinpool.workers.transfer.sources import GROUP_BACKENDS, Sources
+from twinpool.workers.transfer.wire import METHOD, SERVICE, Wire
+
+_Key = tuple[int, int]  # a transfer's id, and a frame's first token
+
+
+class Dock:
+    def __init__(self, settings: WorkerSettings, device: torch.device, rank: int = 0) -> None:
+        self._settings = settings
+        self._device = device
+        self._rank = rank
+        heads = settings.checkpoint.shape.kv_heads_of(rank, settings.num_ranks)
+        self.endpoint = pb.Endpoint(
+            gpu=gpu_uuid(device), head_start=heads.start, head_end=heads.stop
+        )
+        self._outgoing: dict[_Key, Parcel] = {}
+        self._incoming: dict[_Key, list[Tensor]] = {}
+        self._num_groups_served = 0
+        new_end = partial(self._new_end, is_sender=False)
+        self._sources = Sources(self.endpoint, settings, new_end, self._has_room_for_group)
+        self._server = new_server(settings.security)
+        add_DockServicer_to_server(self, self._server)
+        links: dict[str, Any] = {METHOD: grpc.stream_stream_rpc_method_handler(self._serve_link)}
+        self._server.add_generic_rpc_handlers(
+            [grpc.method_handlers_generic_handler(SERVICE, links)]
+        )
+
+    @property
+    def num_parcels(self) -> int:
+        return len(self._outgoing) + len(self._incoming)
+
+    async def listen(self, host: str) -> None:
+        self.endpoint.node = host
+        self.endpoint.address = await listen(self._server, host, 0, self._settings.security)
+
+    async def close(self) -> None:
+        self._sources.close()
+        await self._server.stop(grace=None)
+
+    def put(self, span: KvSpan, kv: Tensor) -> None:
+        self._outgoing[span.transfer_id, span.start] = Parcel.just_gathered(kv)
+
+    def take(self, span: KvSpan) -> Tensor:
+        pieces = [*map(hand_to_model, self._incoming.pop((span.transfer_id, span.start)))]
+        return torch.cat(pieces, dim=2) if len(pieces) > 1 else pieces[0]
+
+    async def Fetch(self, order: pb.FetchOrder, context: Any = None) -> pb.Carriage:
+        """Every piece that is asked for is waited for, even when another has failed."""
+        fetches = [self._fetch(order, *each) for each in self._pieces(order.sources)]
+        pieces, carriage = [], pb.Carriage()
+        for result in await asyncio.gather(*fetches, return_exceptions=True):
+            if isinstance(result, BaseException):
+                return pb.Carriage(error=str(result) or repr(result))
+            pieces.append(result[0])
+            carriage = join_carriages([carriage, result[1]])
+        if sum(piece.shape[2] for piece in pieces) != self._settings.rank_shape.num_kv_heads:
+            return pb.Carriage(error="the sender's ranks do not hold every head")
+        self._incoming[order.transfer_id, order.start] = pieces
+        return carriage
+
+    async def Drop(self, order: pb.DropOrder, context: Any = None) -> pb.Carriage:
+        for parcels in (self._outgoing, self._incoming):
+            for key in list(parcels):
+                if key[0] == order.transfer_id and key[1] < order.end:
+                    parcels.pop(key, None)
+        return pb.Carriage()
+
+    def _pieces(self, sources: Sequence[pb.Endpoint]) -> Iterator[tuple[pb.Endpoint, int, int]]:
+        """Where several ranks hold the same head, ours take turns among them."""
+        start, last = self.endpoint.head_start, self.endpoint.head_end
+        while start < last and (
+            holders := [s for s in sources if s.head_start <= start < s.head_end]
+        ):
+            source = holders[self._rank % len(holders)]
+            yield source, start, min(source.head_end, last)
+            start = source.head_end
+
+    async def _fetch(
+        self, order: pb.FetchOrder, source: pb.Endpoint, head_start: int, head_end: int
+    ) -> tuple[Tensor, pb.Carriage]:
+        want = Want(
+            transfer_id=order.transfer_id,
+            start=order.start,
+            head_start=head_start,
+            head_end=head_end,
+        )
+        model, num_tokens = self._settings.checkpoint.shape, order.end - order.start
+        shape = (
+            model.num_layers,
+            2,
+            head_end - head_start,
+            num_tokens,
+            model.head_dim * BYTES_PER_VALUE,
+        )
+        return await self._sources.fetch(source, want, shape)
+
+    async def _serve_link(self, _: Any, context: Any) -> None:
+        await accept(context)
+        wire, is_group = Wire(context), False
+        try:
+            backend = (await wire.read("open")).open
+            if backend in GROUP_BACKENDS and not self._has_room_for_group():
+                raise ConnectionError("the sender has transfer.max_groups open")
+            is_group = backend in GROUP_BACKENDS
+            self._num_groups_served += is_group
+            await serve_link(self._new_end(wire, is_sender=True), backend, self._find)
+        except Exception as error:  # the receiver will try another backend, and say why
+            context.set_code(grpc.StatusCode.ABORTED)
+            context.set_details(" ".join(str(error).split())[:200] or "no answer in time")
+        finally:
+            self._num_groups_served -= is_group
+
+    def _find(self, want: Want) -> tuple[Parcel, slice] | None:
+        parcel, first = self._outgoing.get((want.transfer_id, want.start)), self.endpoint.head_start
+        heads = slice(want.head_start - first, want.head_end - first)
+        return (parcel, heads) if parcel else None
+
+    def _has_room_for_group(self) -> bool:
+        num_groups = self._num_groups_served + self._sources.num_groups
+        return num_groups < self._settings.transfer.max_groups
+
+    def _new_end(self, wire: Wire, is_sender: bool) -> LinkEnd:
+        transfer, shape = self._settings.transfer, self._settings.checkpoint.shape
+        largest = max(transfer.frame_bytes, shape.kv_bytes_per_token)
+        return LinkEnd(wire, Side(self._device), is_sender, self.endpoint.node, transfer, largest)
+
+
+def join_carriages(parts: Sequence[pb.Carriage]) -> pb.Carriage:
+    """A frame whose pieces came by several backends is put down to the slowest."""
+    backends = {part.backend for part in parts}
+    return pb.Carriage(
+        backend=next((each for each in ("grpc", "gloo", "shm", "nccl") if each in backends), ""),
+        fallbacks=sum(part.fallbacks for part in parts),
+        error=next((part.error for part in parts if part.error), ""),
+    )

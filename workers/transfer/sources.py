@@ -1,0 +1,136 @@
+"""A rank's links from other ranks: made on first use, on the best backend that works."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from time import monotonic
+
+import grpc
+from torch import Tensor
+
+from twinpool.proto import worker_pb2 as pb
+from twinpool.proto.settings import Backend, WorkerSettings
+from twinpool.workers.transfer.carriers.carrier import LinkEnd
+from twinpool.workers.transfer.link import GoneError, IncomingLink, Want
+from twinpool.workers.transfer.wire import Wire
+
+GROUP_BACKENDS = ("nccl", "gloo")
+_RETRY_BETTER_S = 300.0  # a try may cost a transfer half of its deadline
+_IDLE_S = 600.0
+log = logging.getLogger(__name__)
+
+
+def backends_between(ours: pb.Endpoint, theirs: pb.Endpoint, asked: str) -> list[Backend]:
+    """The best first. NCCL cannot join two ranks on one GPU."""
+    possible: dict[Backend, bool] = {
+        "nccl": bool(ours.gpu and theirs.gpu) and ours.gpu != theirs.gpu,
+        "gloo": asked == "gloo",
+        "shm": ours.node == theirs.node,
+    }
+    better = [name for name, can in possible.items() if name == asked or (can and asked == "auto")]
+    return [*better, "grpc"]
+
+
+@dataclass
+class _Source:
+    backends: list[Backend]
+    turn: asyncio.Lock = field(default_factory=asyncio.Lock)
+    link: IncomingLink | None = None
+    fell_back_at: float | None = None
+    num_users: int = 0  # fetching, or waiting for their turn
+
+
+class Sources:
+    def __init__(
+        self,
+        ours: pb.Endpoint,
+        settings: WorkerSettings,
+        new_end: Callable[[Wire], LinkEnd],
+        has_room_for_group: Callable[[], bool],
+    ) -> None:
+        self._ours = ours
+        self._settings = settings
+        self._new_end = new_end
+        self._has_room_for_group = has_room_for_group
+        self._sources: dict[str, _Source] = {}
+
+    @property
+    def num_groups(self) -> int:
+        links = (source.link for source in self._sources.values())
+        return sum(
+            1 for each in links if each and each.backend in GROUP_BACKENDS and not each.is_closed
+        )
+
+    async def fetch(
+        self, theirs: pb.Endpoint, want: Want, shape: tuple[int, ...]
+    ) -> tuple[Tensor, pb.Carriage]:
+        """Raises ConnectionError if no backend can bring it."""
+        self._tidy()
+        if theirs.address not in self._sources:
+            backends = backends_between(self._ours, theirs, self._settings.transfer.backend)
+            self._sources[theirs.address] = _Source(backends)
+        source = self._sources[theirs.address]
+        source.num_users += 1
+        try:
+            async with source.turn:
+                return await self._fetch(source, theirs, want, shape)
+        finally:
+            source.num_users -= 1
+
+    def close(self) -> None:
+        for source in self._sources.values():
+            if source.link:
+                source.link.close()
+
+    async def _fetch(
+        self, source: _Source, theirs: pb.Endpoint, want: Want, shape: tuple[int, ...]
+    ) -> tuple[Tensor, pb.Carriage]:
+        link, failures = source.link, []
+        first = source.backends.index(link.backend) if link and not link.is_closed else 0
+        for backend in source.backends[first:]:
+            try:
+                link = await self._link(source, theirs, backend)
+                kv = await link.fetch(want, shape)
+            except GoneError as error:
+                raise ConnectionError(str(error)) from None
+            except Exception as error:  # of any backend's making, and none is to end the worker
+                failures.append(f"{backend} failed: {_explain(error)}")
+                if source.link:
+                    source.link.close()
+                continue
+            if failures:
+                source.fell_back_at = monotonic()
+                log.warning("KV from %s comes by %s, as %s", theirs.address, backend, failures[0])
+            return kv, pb.Carriage(backend=backend, fallbacks=1 if failures else 0)
+        raise ConnectionError(failures[-1])
+
+    async def _link(self, source: _Source, theirs: pb.Endpoint, backend: Backend) -> IncomingLink:
+        if source.link is None or source.link.is_closed:
+            if source.link:
+                source.link.close()
+            if backend in GROUP_BACKENDS and not self._has_room_for_group():
+                raise ConnectionError("the receiver has transfer.max_groups open")
+            source.link = IncomingLink(
+                theirs.address, backend, self._settings.security, self._new_end
+            )
+            await source.link.open()
+        return source.link
+
+    def _tidy(self) -> None:
+        """Let go of links that are dead, or long idle, or that a better one may now replace."""
+        now = monotonic()
+        for address, source in list(self._sources.items()):
+            link, fell_back_at = source.link, source.fell_back_at or now
+            is_stale = link and (
+                now - link.used_at > _IDLE_S or now - fell_back_at > _RETRY_BETTER_S
+            )
+            if link and not source.num_users and (link.is_closed or is_stale):
+                link.close()
+                del self._sources[address]
+
+
+def _explain(error: Exception) -> str:
+    if isinstance(error, grpc.aio.AioRpcError):
+        return error.details() or error.code().name
+    return " ".join(str(error).split())[:200] or "no answer in time"
