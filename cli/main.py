@@ -6,6 +6,7 @@ import sys
 import typer
 
 from twinpool.cli.apply import apply
+from twinpool.cli.check_gpu import check_gpu
 from twinpool.cli.drain import drain
 from twinpool.cli.serve import serve
 from twinpool.cli.status import status
@@ -21,6 +22,7 @@ app.command()(serve)
 app.command()(status)
 app.command()(apply)
 app.command()(drain)
+app.command()(check_gpu)
 
 
 def main() -> None:

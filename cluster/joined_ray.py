@@ -1,11 +1,16 @@
 """A Ray cluster that is someone else's. None of its settings is touched."""
 
 import logging
+import os
 import socket
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
+
+# How this process prints the actors' logs, which Ray reads as it is imported.
+os.environ.setdefault("RAY_DEDUP_LOGS", "0")
+os.environ.setdefault("RAY_COLOR_PREFIX", "0")
 
 import ray
 from ray.exceptions import RayError

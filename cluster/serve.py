@@ -72,6 +72,7 @@ def _join_ray(config: Config, ray: ExitStack, display: Display) -> _Site:
     layout = _prepare(config, survey(), display)
     download(layout.router.checkpoint, config.engine.download_dir, with_weights=False)
     environment = {name: os.environ[name] for name in _FOR_THE_HUB if name in os.environ}
+    environment["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
     return layout, survey, Arrival(environment, True, config.engine.download_dir)
 
 

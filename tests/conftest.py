@@ -11,6 +11,7 @@ hypothesis.settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--seeds", default="0:300", help="For test_chaos.py: N, or FIRST:END.")
+    parser.addoption("--namespaces", help="For test_nodes.py; in_namespaces.sh sets it.")
 
 
 def pytest_runtest_setup(item):

@@ -136,8 +136,9 @@ class Autoscaler:
                 spared = max(self._fewest(pool, sizes, spare_s, now), sizes[pool] - shortage)
                 fewest = min(fewest, spared)
             sizes[pool] = fewest
-        if self.demand.standing().num_choices and not any(sizes.values()):
-            return dict(self.sizes)
+        is_any_kept = any(min(sizes[pool], self.sizes[pool]) for pool in POOLS)
+        if self.demand.standing().num_choices and not is_any_kept:
+            return {pool: max(sizes[pool], self.sizes[pool]) for pool in POOLS}
         return sizes
 
     def _fewest(self, pool: Pool, sizes: Mapping[Pool, int], seconds: float, now: float) -> int:

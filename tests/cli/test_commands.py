@@ -79,6 +79,20 @@ def test_a_budget_too_small_for_unchunked_prefill(tiny_checkpoint):
     assert "max_num_batched_tokens (64) is below max_model_len (512)" in line
 
 
+def test_a_ray_that_is_not_there(tiny_checkpoint):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{closed.getsockname()[1]}"
+        line = refusal("serve", tiny_checkpoint.name, "--port", 0, "--ray-address", address)
+    assert f"cannot join the Ray cluster at {address}" in line
+
+
+def test_check_gpu_passes_on_gloo_and_says_so_when_there_is_no_gpu():
+    result = twinpool("check-gpu", "--cpu")
+    assert (result.returncode, [line[:2] for line in result.stdout.splitlines()]) == (0, ["ok"] * 6)
+    assert "finds no GPU" in refusal("check-gpu", CUDA_VISIBLE_DEVICES="")
+
+
 def test_status_of_something_that_is_no_cluster(hub):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))

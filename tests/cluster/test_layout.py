@@ -3,10 +3,12 @@ from dataclasses import replace
 import pytest
 
 from tests.rigs.fake_model import CHECKPOINT, SHAPE
+from twinpool.cluster.allotment import Share
 from twinpool.cluster.config import Config
 from twinpool.cluster.hardware import Hardware, Node, detect_hardware
 from twinpool.cluster.layout import lay_out
 from twinpool.proto.errors import StartupError
+from twinpool.proto.model_shape import ModelShape
 
 ONE_EACH = {"prefill": {"replicas": 1}, "decode": {"replicas": 1}}
 HALF_EACH = {"prefill": {"gpus": 0.5}, "decode": {"gpus": 0.5}}
@@ -99,6 +101,11 @@ def test_with_chunking_off_the_default_budget_holds_any_prompt():
         ),
         ({"engine": {"max_model_len": 5000}}, "is 5000, but the model has 4096"),
         ({"autoscaler": {"max_gpus": 1}}, "max_gpus is 1, and the pools need at least 2"),
+        (
+            {"pools": {"decode": {"tensor_parallel_size": 2}}},
+            "is 2, which does not divide fake.*do: 1$",
+        ),
+        ({"transfer": {"backend": "nccl"}}, "backend is nccl, but the device is cpu"),
         ({"engine": {"device": "cuda"}}, "finds no GPU"),
         ({"pools": {"decode": {"gpus": 1}}}, "pools.decode.gpus is set"),
         ({"gpus": 2, "pools": {"decode": {"replicas": 3, "gpus": 1}}}, "need 3 GPUs.*there are 2"),
@@ -107,6 +114,40 @@ def test_with_chunking_off_the_default_budget_holds_any_prompt():
 def test_what_cannot_work_is_refused(arguments, message):
     with pytest.raises(StartupError, match=message):
         layout(**arguments)
+
+
+LLAMA_70B = replace(CHECKPOINT, shape=ModelShape(80, 8192, 28672, 64, 8, 128, 128256, 131072))
+FOUR_RANKS = {pool: {"tensor_parallel_size": 4} for pool in ("prefill", "decode")}
+
+
+def test_a_size_that_does_not_divide_the_model_is_refused_with_those_that_do():
+    with pytest.raises(StartupError, match="these do: 1, 2, 4, 8, 16, 32, 64"):
+        layout(gpus=8, checkpoint=LLAMA_70B, pools={"decode": {"tensor_parallel_size": 3}})
+
+
+def test_workers_of_several_ranks_fill_the_gpus_and_each_rank_has_a_whole_one():
+    laid = layout(32, 8, LLAMA_70B, pools=FOUR_RANKS)
+    assert [(pool.first, pool.gpus) for pool in laid.policy.pools.values()] == [(1, 4), (1, 4)]
+    assert laid.pools["decode"].share == Share(4, 1, None, 0, num_threads=4, memory_share=1)
+
+
+def test_ranks_are_not_spread_over_nodes_and_a_cluster_that_can_grow_is_not_refused():
+    def on(nodes, **keys):
+        config = Config(
+            model="m", pools={p: e | {"replicas": 1} for p, e in FOUR_RANKS.items()}, **keys
+        )
+        return lay_out(config, LLAMA_70B, Hardware(nodes, is_joined=True))
+
+    with pytest.raises(
+        StartupError, match="1 workers with 4 GPU each, and the nodes have room for 0"
+    ):
+        on((Node(8, 6), Node(8, 2)))
+    growing = {
+        "cluster": {"can_grow": True},
+        "engine": {"device": "cuda"},
+        "autoscaler": {"max_gpus": 32},
+    }
+    assert on((), **growing).policy.max_gpus == 32
 
 
 def test_the_router_takes_no_more_than_the_shorter_pool_does():

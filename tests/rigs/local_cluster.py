@@ -122,6 +122,9 @@ class LocalCluster(Client):
         on_loop(set_workers())
         return self
 
+    def address_of(self, worker_id):
+        return self._infos[worker_id].address
+
     def relabel(self, worker_id, **changes):
         self._infos[worker_id] = replace(self._infos[worker_id], **changes)
         self.publish()

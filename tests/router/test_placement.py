@@ -11,6 +11,7 @@ from twinpool.proto import worker_pb2 as pb
 from twinpool.proto.cost import StepCosts
 from twinpool.proto.settings import Slo
 from twinpool.router.errors import ApiError
+from twinpool.router.status import link_status
 
 SLO = Slo()
 ROOMY = {"block_size": 16, "num_blocks": 2048, "max_model_len": 4096}
@@ -103,6 +104,21 @@ def test_a_slow_link_is_avoided_and_later_tried_again():
     assert where(cluster.submit(text(0, 1000), 20)) == ("D", "D")
     cluster.pass_time(601)
     assert where(cluster.submit(text(1, 1000), 20)) == ("P", "D")
+
+
+def test_a_link_within_a_node_is_taken_to_be_the_faster():
+    cluster = cluster_of("P", "D1", "D2", mode="always", link_guesses=(1e6, 1e5))
+    for name, node in {"P": "a", "D1": "b", "D2": "a"}.items():
+        cluster.relabel(name, node=node)
+    assert where(cluster.submit(text(0, 1000), 20)) == ("P", "D2")
+
+
+def test_a_link_slower_than_the_prefill_is_marked():
+    cluster = cluster_of("P", "D")
+    for in_flight_s, is_too_slow in [(0.1, False), (5000, True)]:
+        delivery = pb.Delivery(receiver_id="D", num_bytes=1 << 20, in_flight_s=in_flight_s)
+        cluster.report("P", deliveries=[delivery] * 6)
+        assert link_status(cluster.dispatcher.workers, 4)[0]["too_slow"] == is_too_slow
 
 
 def test_a_busy_receiver_does_not_make_its_link_look_slow():

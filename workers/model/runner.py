@@ -35,18 +35,18 @@ class ModelRunner:
         self._num_threads = settings.num_threads
         self._vocab_size = settings.checkpoint.shape.vocab_size
         self._max_model_len = settings.engine.max_model_len
-        self._backend = _start_backend(settings, on_progress, group)
+        self.backend = _start_backend(settings, on_progress, group)
         self._is_sampling = group is None or group.rank == 0
-        self.device = self._backend.device
-        self.cache = self._backend.cache
-        self.num_blocks = self._backend.paging.num_blocks
-        self.kv_dtype = self._backend.kv_dtype
+        self.device = self.backend.device
+        self.cache = self.backend.cache
+        self.num_blocks = self.backend.paging.num_blocks
+        self.kv_dtype = self.backend.kv_dtype
 
     def use_threads(self, num_threads: int) -> None:
         if num_threads != self._num_threads:
             self._num_threads = num_threads
             torch.set_num_threads(num_threads)
-            self._backend.use_threads(num_threads)
+            self.backend.use_threads(num_threads)
 
     def run(self, plan: Plan) -> StepResult:
         """Its chunks alone. Raises ValueError for one outside the cache, context or vocabulary."""
@@ -55,10 +55,10 @@ class ModelRunner:
 
         samples: dict[int, list[Sample]] = {}
         not_finite = set()
-        for chunks in _batches(plan.chunks, self._backend.max_tokens):
+        for chunks in _batches(plan.chunks, self.backend.max_tokens):
             sampled = [chunk for chunk in chunks if chunk.draw and self._is_sampling]
             draws = [chunk.draw for chunk in sampled if chunk.draw]
-            results = self._backend.compute(self._backend.paging.batch(chunks), draws)
+            results = self.backend.compute(self.backend.paging.batch(chunks), draws)
             for chunk, sample in zip(sampled, results, strict=True):
                 if sample is None:
                     not_finite.add(chunk.seq_id)

@@ -94,6 +94,10 @@ class Sources:
                 kv = await link.fetch(want, shape)
             except GoneError as error:
                 raise ConnectionError(str(error)) from None
+            except asyncio.CancelledError:  # in mid-piece, so it is out of step
+                if source.link:
+                    source.link.close()
+                raise
             except Exception as error:  # of any backend's making, and none is to end the worker
                 failures.append(f"{backend} failed: {_explain(error)}")
                 if source.link:

@@ -1,0 +1,149 @@
+"""Each transport's speed beside its ceiling, and what a hand-off leaves after a long prefill.
+
+Frames of SmolLM2-135M's KV go from a dock in one process to a dock in another. The ceilings are a
+memcpy of a frame, and bare streams between two processes: gRPC with 1 MiB messages, and gloo.
+"""
+
+import asyncio
+import json
+import statistics
+import tempfile
+from collections.abc import AsyncIterator, Callable
+from dataclasses import replace
+from multiprocessing import get_context
+from multiprocessing.connection import Connection
+from pathlib import Path
+from time import perf_counter
+from typing import Any
+
+import grpc
+import numpy as np
+import torch
+from harness import argument_parser, config, fetch, twinpool
+from torch import distributed
+
+from twinpool.proto.model_shape import ModelShape
+from twinpool.proto.settings import Checkpoint, TransferSettings, WorkerSettings
+from twinpool.workers.check.dock_pair import Source, time_link
+
+CPU = torch.device("cpu")
+SETTINGS = WorkerSettings(
+    Checkpoint("smol", Path(), ModelShape(30, 576, 1536, 9, 3, 64, 49152, 8192))
+)
+FRAME_BYTES, NUM_FRAMES, MESSAGE_BYTES = SETTINGS.transfer.frame_bytes, 40, 1 << 20
+PROMPT_TOKENS = 2048
+
+Measure = Callable[[], float]  # bytes a second
+
+
+def memcpy() -> float:
+    source, target = np.ones(FRAME_BYTES, np.uint8), np.ones(FRAME_BYTES, np.uint8)
+    started_at = perf_counter()
+    for _ in range(NUM_FRAMES):
+        np.copyto(target, source)
+    return NUM_FRAMES * FRAME_BYTES / (perf_counter() - started_at)
+
+
+def serve_bytes(pipe: Connection) -> None:
+    async def pour(request: bytes, context: Any) -> AsyncIterator[bytes]:
+        message = bytes(MESSAGE_BYTES)
+        for _ in range(NUM_FRAMES * FRAME_BYTES // MESSAGE_BYTES):
+            yield message
+
+    async def serve() -> None:
+        handlers = {"Pour": grpc.unary_stream_rpc_method_handler(pour)}
+        server = grpc.aio.server(handlers=[grpc.method_handlers_generic_handler("Bare", handlers)])
+        port = server.add_insecure_port("127.0.0.1:0")
+        await server.start()
+        pipe.send(port)
+        await server.wait_for_termination()
+
+    asyncio.run(serve())
+
+
+def bare_grpc(port: int) -> float:
+    with grpc.insecure_channel(f"127.0.0.1:{port}", [("grpc.enable_http_proxy", 0)]) as channel:
+        messages = channel.unary_stream("/Bare/Pour")(b"")
+        next(messages)
+        started_at = perf_counter()
+        return sum(map(len, messages)) / (perf_counter() - started_at)
+
+
+def gloo_group(path: str, rank: int) -> Any:
+    options = distributed.ProcessGroupGloo._Options()
+    options._devices = [distributed.ProcessGroupGloo.create_device(hostname="127.0.0.1")]
+    return distributed.ProcessGroupGloo(distributed.FileStore(path, 2), rank, 2, options)
+
+
+def send_tensors(path: str) -> None:
+    group, frame = gloo_group(path, 0), torch.ones(FRAME_BYTES, dtype=torch.uint8)
+    while True:
+        group.send([frame], 1, 0).wait()
+
+
+def bare_gloo(group: Any) -> float:
+    frame = torch.ones(FRAME_BYTES, dtype=torch.uint8)
+    started_at = perf_counter()
+    for _ in range(NUM_FRAMES):
+        group.recv([frame], 0, 0).wait()
+    return NUM_FRAMES * FRAME_BYTES / (perf_counter() - started_at)
+
+
+def compare_transports(rounds: int) -> None:
+    context, loop = get_context("spawn"), asyncio.new_event_loop()
+    ours, theirs = context.Pipe()
+    with tempfile.TemporaryDirectory() as folder, Source(SETTINGS, CPU, NUM_FRAMES) as source:
+        context.Process(target=serve_bytes, args=(theirs,), daemon=True).start()
+        context.Process(target=send_tensors, args=(f"{folder}/store",), daemon=True).start()
+        port, group = ours.recv(), gloo_group(f"{folder}/store", 1)
+        ceilings: dict[Any, Measure] = {
+            "shm": memcpy,
+            "grpc": lambda: bare_grpc(port),
+            "gloo": lambda: bare_gloo(group),
+        }
+        for backend, ceiling in ceilings.items():
+            settings, pairs = replace(SETTINGS, transfer=TransferSettings(backend)), []
+            for _ in range(rounds):
+                crossing = loop.run_until_complete(
+                    time_link(settings, CPU, source.endpoint, NUM_FRAMES)
+                )
+                assert crossing.backend == backend
+                pairs.append((crossing.bytes_per_s, ceiling()))
+            speed, best = (statistics.median(each) / 1e9 for each in zip(*pairs, strict=True))
+            print(
+                f"{backend:5} {speed:5.2f} GB/s, ceiling {best:5.2f}: {speed / best:.0%}",
+                flush=True,
+            )
+
+
+def time_hand_off(model: str, backend: str) -> None:
+    with twinpool(config(model, "always", transfer={"backend": backend})) as url:
+        for first_id in (100, 101, 102):
+            body = {"prompt": [first_id] * PROMPT_TOKENS, "max_tokens": 2, "ignore_eos": True}
+            fetch(f"{url}/v1/completions", body)
+        records = json.loads(fetch(f"{url}/admin/status"))["recent_requests"]
+    gap_s, prefill_s = (
+        max(r["longest_gap_s"] for r in records),
+        min(r["prefill_s"] for r in records),
+    )
+    print(
+        f"{backend:5} from the end of a {PROMPT_TOKENS}-token prefill of {prefill_s:.1f} s to the end of "
+        f"the first decode step: at most {1e3 * gap_s:.0f} ms, {gap_s / prefill_s:.1%}",
+        flush=True,
+    )
+
+
+def main() -> None:
+    parser = argument_parser(__doc__, needs_referee=False)
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument(
+        "--hand-offs", nargs="*", default=["shm", "grpc", "gloo"], metavar="BACKEND"
+    )
+    options = parser.parse_args()
+    compare_transports(options.rounds)
+    for backend in options.hand_offs:
+        time_hand_off(options.model, backend)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,15 @@
+"""`twinpool check-gpu`."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+
+def check_gpu(
+    cpu: Annotated[bool, typer.Option("--cpu", help="Run the same checks on gloo.")] = False,
+) -> None:
+    """Check this machine's GPUs: kernels, CUDA graphs, and NCCL between each pair. Needs no Ray."""
+    from twinpool.workers.check.__main__ import main
+
+    sys.exit(main(cpu))

@@ -1,0 +1,72 @@
+"""A model cut over several ranks, which here are threads joined by gloo."""
+
+import math
+import secrets
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import pytest
+
+from tests.tiny_models import save_tiny_llama
+from tests.workers.model import driver
+from twinpool.workers.model.checkpoint import SafetensorsFolder
+from twinpool.workers.model.runner import load_rank
+from twinpool.workers.ranks import Followers, Leader
+
+
+class Ranks:
+    def __init__(self, folder, size):
+        settings, name = replace(driver.settings_for(folder), num_ranks=size), secrets.token_hex(8)
+
+        def load(rank):
+            end = Leader(name, "") if rank else Followers(name, size, "")
+            return load_rank(settings, lambda _: None, rank, end.swap)
+
+        self._threads = ThreadPoolExecutor(size)
+        self.runners = list(self._threads.map(load, range(size)))
+        self.num_blocks = self.runners[0].num_blocks
+        for runner in self.runners:
+            runner.cache.fill(math.nan)
+
+    def run(self, plan):
+        first, *_ = self._threads.map(lambda runner: runner.run(plan), self.runners)
+        return first
+
+
+@pytest.mark.parametrize(
+    ("size", "variation"),
+    [
+        (2, {"attention_bias": True, "mlp_bias": True}),
+        (4, {"tie_word_embeddings": True, "vocab_size": 501}),
+        (2, {"num_key_value_heads": 1, "hidden_size": 52, "head_dim": 10, "intermediate_size": 78}),
+    ],
+)
+def test_it_agrees_with_transformers(tmp_path, size, variation):
+    folder = save_tiny_llama(tmp_path, **variation)
+    stream = driver.generate_alone(
+        Ranks(folder, size), [*driver.random_ids(90), 500], 8, chunk_size=50
+    )
+    driver.assert_agrees_with_transformers(folder, stream, 0.02)
+
+
+def test_no_bit_depends_on_the_batch_or_the_chunks(tiny_folder):
+    ranks, prompt = Ranks(tiny_folder, 4), driver.random_ids(60)
+    alone = driver.generate_alone(ranks, prompt, 6)
+    streams = [
+        driver.Stream(n, prompt[: 60 - 9 * n], tuple(range(8 * n, 8 * n + 8))) for n in range(3)
+    ]
+    driver.generate(ranks, streams[::-1], 6, chunk_size=13)
+    assert streams[0].samples == alone.samples
+
+
+def test_a_rank_reads_only_its_part_of_the_weights(tiny_folder, monkeypatch):
+    sizes, read = [], SafetensorsFolder.read
+
+    def counted(*arguments, **keys):
+        tensor = read(*arguments, **keys)
+        sizes.append(tensor.numel() * (tensor.ndim > 1))
+        return tensor
+
+    monkeypatch.setattr(SafetensorsFolder, "read", counted)
+    Ranks(tiny_folder, 2)
+    assert 2 * sum(sizes) == driver.settings_for(tiny_folder).checkpoint.shape.weight_bytes

@@ -1,0 +1,213 @@
+"""One set of tests for every backend, from dock to dock."""
+
+import asyncio
+import os
+import signal
+from dataclasses import replace
+
+import pytest
+import torch
+
+from tests.rigs.fake_model import CHECKPOINT
+from tests.rigs.local_cluster import on_loop
+from twinpool.proto import worker_pb2 as pb
+from twinpool.proto.model_shape import ModelShape
+from twinpool.proto.settings import Security, TransferSettings, WorkerSettings
+from twinpool.workers.check.dock_pair import Source, frame_tokens, pattern
+from twinpool.workers.engine.step import KvSpan
+from twinpool.workers.transfer import sources
+from twinpool.workers.transfer.dock import Dock
+from twinpool.workers.transfer.intake import Staging
+
+MODEL = replace(CHECKPOINT, shape=ModelShape(3, 64, 64, 8, 4, 64, 512, 4096))
+BACKENDS = ["grpc", "shm", "gloo", pytest.param("nccl", marks=pytest.mark.gpu)]
+CPU = torch.device("cpu")
+
+
+def settings_for(backend, num_ranks=1, secret="s", **transfer):
+    transfer = TransferSettings(backend, **transfer)
+    return WorkerSettings(MODEL, transfer=transfer, num_ranks=num_ranks, security=Security(secret))
+
+
+def device_for(backend, side):
+    if backend != "nccl":
+        return CPU
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    return torch.device("cuda", side)
+
+
+@pytest.fixture
+def new_docks():
+    """One worker's: a dock for each rank."""
+    made = []
+
+    async def make(settings, device, host):
+        docks = [Dock(settings, device, rank) for rank in range(settings.num_ranks)]
+        for dock in docks:
+            await dock.listen(host)
+        made.extend(docks)
+        return docks
+
+    def new_docks(backend, side, host="127.0.0.1", **keys):
+        return on_loop(make(settings_for(backend, **keys), device_for(backend, side), host))
+
+    yield new_docks
+    for dock in made:
+        on_loop(dock.close())
+
+
+def put(docks, transfer_id, num_tokens, device=CPU):
+    generator = torch.Generator().manual_seed(transfer_id)
+    kv = torch.randint(256, (3, 2, 4, num_tokens, 128), dtype=torch.uint8, generator=generator)
+    for dock in docks:
+        heads = kv[:, :, dock.endpoint.head_start : dock.endpoint.head_end]
+        dock.put(KvSpan(0, 0, num_tokens, (), transfer_id), heads.contiguous().to(device))
+    return kv
+
+
+def fetch(dock, senders, transfer_id, num_tokens):
+    ranks = [each.endpoint for each in senders]
+    return dock.Fetch(pb.FetchOrder(transfer_id=transfer_id, end=num_tokens, sources=ranks))
+
+
+def assert_has(dock, transfer_id, kv):
+    ours = dock.take(KvSpan(0, 0, kv.shape[3], (), transfer_id)).cpu()
+    assert torch.equal(ours, kv[:, :, dock.endpoint.head_start : dock.endpoint.head_end])
+
+
+async def together(*coroutines):
+    return await asyncio.gather(*coroutines)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize(("from_ranks", "to_ranks"), [(1, 1), (2, 4), (4, 1), (8, 2), (1, 8)])
+def test_each_rank_gets_its_own_heads(new_docks, backend, from_ranks, to_ranks):
+    senders = new_docks(backend, 0, num_ranks=from_ranks)
+    receivers = new_docks(backend, 1, num_ranks=to_ranks)
+    for transfer_id, num_tokens in enumerate([1, 3001, 17]):  # the second is above gRPC's 4 MiB
+        kv = put(senders, transfer_id, num_tokens, device_for(backend, 0))
+        for dock in receivers:
+            assert on_loop(fetch(dock, senders, transfer_id, num_tokens)) == pb.Carriage(
+                backend=backend
+            )
+            assert_has(dock, transfer_id, kv)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_transfers_that_cross_all_arrive(new_docks, backend):
+    sides = [new_docks(backend, side) for side in (0, 1)]
+    sent = {n: put(sides[n % 2], n, 100 * n + 1, device_for(backend, n % 2)) for n in range(24)}
+    fetches = [fetch(sides[1 - n % 2][0], sides[n % 2], n, 100 * n + 1) for n in sent]
+    assert {each.backend for each in on_loop(together(*fetches))} == {backend}
+    for n, kv in sent.items():
+        assert_has(sides[1 - n % 2][0], n, kv)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_frame_that_is_dropped_or_the_wrong_size_is_an_error_and_the_pair_works_on(
+    new_docks, backend
+):
+    [sender], [receiver] = new_docks(backend, 0), new_docks(backend, 1)
+    kvs = [put([sender], n, 10, device_for(backend, 0)) for n in range(3)]
+    on_loop(sender.Drop(pb.DropOrder(transfer_id=0, end=10)))
+    assert "let go" in on_loop(fetch(receiver, [sender], 0, 10)).error
+    assert "bytes, not" in on_loop(fetch(receiver, [sender], 1, 9)).error
+    assert on_loop(fetch(receiver, [sender], 2, 10)).backend == backend
+    assert_has(receiver, 2, kvs[2])
+    assert (sender.num_parcels, receiver.num_parcels) == (2, 0)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_peer_that_is_frozen_or_killed_mid_transfer_costs_only_that_transfer(new_docks, backend):
+    async def fetch_until_it_fails(number):
+        fetches = [
+            asyncio.ensure_future(fetch(receiver, [source], n, length)) for n in range(1, 12)
+        ]
+        await fetches[0]
+        await asyncio.sleep(0.001)
+        os.kill(source.process.pid, number)
+        for n, each in enumerate(fetches, 1):
+            if error := (await each).error:
+                for rest in fetches:
+                    rest.cancel()
+                return error
+            assert_has(receiver, n, pattern(settings, CPU))
+        return None
+
+    settings, shared_memory = settings_for(backend, timeout_s=4), set(os.listdir("/dev/shm"))
+    [receiver], length = new_docks(backend, 1, timeout_s=4), frame_tokens(settings)
+    with Source(settings, device_for(backend, 0), 12) as source:
+        assert on_loop(fetch(receiver, [source], 0, length)).backend == backend
+        assert "no answer in time" in on_loop(fetch_until_it_fails(signal.SIGSTOP))
+        os.kill(source.process.pid, signal.SIGCONT)
+        assert on_loop(fetch_until_it_fails(signal.SIGKILL))
+    others = new_docks(backend, 0)
+    kv = put(others, 99, 50, device_for(backend, 0))
+    assert on_loop(fetch(receiver, others, 99, 50)) == pb.Carriage(backend=backend)
+    assert_has(receiver, 99, kv)
+    assert set(os.listdir("/dev/shm")) <= shared_memory
+
+
+@pytest.mark.parametrize("full", [0, 1], ids=["sender", "receiver"])
+def test_past_the_cap_on_groups_a_link_falls_back_once_and_later_tries_again(
+    new_docks, full, caplog, monkeypatch
+):
+    [hub], spokes = new_docks("gloo", 0, max_groups=1), [new_docks("gloo", 0)[0] for _ in range(2)]
+
+    def carry(spoke):
+        sender, receiver = (hub, spoke) if full == 0 else (spoke, hub)
+        put([sender], 1, 5)
+        carriage = on_loop(fetch(receiver, [sender], 1, 5))
+        return carriage.backend, carriage.fallbacks
+
+    assert [carry(spokes[n]) for n in (0, 1, 1)] == [("gloo", 0), ("grpc", 1), ("grpc", 0)]
+    assert "comes by grpc, as gloo failed" in caplog.text
+    assert "max_groups open" in caplog.text
+    monkeypatch.setattr(sources, "_RETRY_BETTER_S", 0)
+    assert carry(spokes[1]) == ("grpc", 1)
+
+
+def test_auto_falls_back_where_memory_cannot_be_shared(new_docks, monkeypatch):
+    def no_room(name):
+        raise OSError("No space left on device")
+
+    senders, [receiver] = new_docks("auto", 0), new_docks("auto", 1)
+    kv = put(senders, 1, 5)
+    monkeypatch.setattr(os, "memfd_create", no_room)
+    assert on_loop(fetch(receiver, senders, 1, 5)) == pb.Carriage(backend="grpc", fallbacks=1)
+    assert_has(receiver, 1, kv)
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "expected"),
+    [
+        (("a", "gpu0"), ("a", "gpu1"), ["nccl", "shm", "grpc"]),
+        (("a", "gpu0"), ("a", "gpu0"), ["shm", "grpc"]),
+        (("a", "gpu0"), ("b", "gpu8"), ["nccl", "grpc"]),
+        (("a", ""), ("a", ""), ["shm", "grpc"]),
+        (("a", ""), ("b", ""), ["grpc"]),
+    ],
+)
+def test_auto_picks_for_each_pair(ours, theirs, expected):
+    ends = [pb.Endpoint(node=node, gpu=gpu) for node, gpu in (ours, theirs)]
+    assert sources.backends_between(*ends, "auto") == expected
+
+
+def test_another_cluster_gets_no_kv(new_docks):
+    senders, [stranger] = new_docks("grpc", 0), new_docks("grpc", 1, secret="other")
+    put(senders, 1, 5)
+    assert "not the cluster's secret" in on_loop(fetch(stranger, senders, 1, 5)).error
+
+
+def test_staging_is_given_in_turn_and_never_beyond_its_size():
+    async def scenario():
+        staging = Staging(10)
+        asks = [staging.ask(size) for size in (6, 6, 1, 30)]
+        states = [[each.done() for each in asks]]
+        for size in (6, 6, 1):
+            staging.release(size)
+            states.append([each.done() for each in asks])
+        return [sum(each) for each in states]
+
+    assert on_loop(scenario()) == [1, 3, 3, 4]
