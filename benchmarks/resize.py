@@ -1,8 +1,7 @@
-"""What streams feel when their worker changes pool or is drained, on a real cluster.
+"""What streams feel when their worker is removed or changes pool, on a real cluster.
 
-Six streams run on one prefill and two decode workers. The pools then go to two and one, and later
-the last decode worker is drained. A moved stream's longest gap is set beside its usual one, and the
-change of pool beside the replacement worker's cold start.
+Six streams run while the pools go from 1+3 workers to 1+2, to 2+1, and to 2+2. The longest gap of
+any stream is set beside a decode step, and the change of pool beside the last worker's cold start.
 """
 
 import json
@@ -12,6 +11,7 @@ import urllib.request
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
+from operator import itemgetter
 
 from harness import Json, argument_parser, config, fetch, twinpool
 
@@ -24,7 +24,7 @@ def stream(url: str, index: int, times: list[float], is_done: list[bool]) -> Non
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     with opener.open(f"{url}/v1/completions", data) as response:
         for line in response:
-            assert b'"error"' not in line, line
+            assert not line.startswith(b'data: {"error"'), line
             if line.startswith(b"data:"):
                 times.append(time.monotonic())
             if is_done:
@@ -42,7 +42,7 @@ def counter(url: str, name: str) -> float:
     return sum(float(line.split()[-1]) for line in lines if line.startswith(name))
 
 
-def report_pauses(what: str, streams: list[list[float]], start: float, end: float) -> None:
+def report_pauses(streams: list[list[float]], start: float, end: float) -> None:
     """A step is the median gap of the second after, on the worker where the streams then are."""
 
     def gaps(times: list[float], since: float, until: float) -> list[float]:
@@ -51,7 +51,7 @@ def report_pauses(what: str, streams: list[list[float]], start: float, end: floa
     step_s = statistics.median(gap for times in streams for gap in gaps(times, end, end + 1))
     pause_s = max(gap for times in streams for gap in gaps(times, start, end))
     steps = f"{pause_s / step_s:.1f} steps of {1e3 * step_s:.0f} ms"
-    print(f"{what}: longest gap {1e3 * pause_s:.0f} ms, {steps}")
+    print(f"  longest gap {1e3 * pause_s:.0f} ms, {steps}")
 
 
 def main() -> None:
@@ -61,45 +61,39 @@ def main() -> None:
         pools = {"prefill": {"replicas": prefill}, "decode": {"replicas": decode}}
         return config(options.model, "always", pools=pools)
 
-    def is_prefill_pool_idle(status: Json) -> bool:
-        return not any(w["running"] for w in status["workers"] if w["pool"] == "prefill")
+    def is_there(status: Json) -> bool:
+        is_idle = not any(w["running"] for w in status["workers"] if w["pool"] == "prefill")
+        return status["settled"] and is_idle
+
+    def resize(prefill: int, decode: int) -> tuple[float, float, float]:
+        """When it was asked for, when the workers were there, and when the streams were too."""
+        asked_at = time.monotonic()
+        fetch(f"{url}/admin/apply", sized(prefill, decode))
+        times = asked_at, wait_until(url, itemgetter("settled")), wait_until(url, is_there)
+        time.sleep(1.5)
+        return times
 
     streams: list[list[float]] = [[] for _ in range(NUM_STREAMS)]
     is_done: list[bool] = []
-    with twinpool(sized(1, 2)) as url, ThreadPoolExecutor(NUM_STREAMS) as threads:
+    with twinpool(sized(1, 3)) as url, ThreadPoolExecutor(NUM_STREAMS) as threads:
         clients = [threads.submit(stream, url, *each, is_done) for each in enumerate(streams)]
         wait_until(url, lambda _: min(map(len, streams)) > 20)
         moved = counter(url, "twinpool_sequences_moved_total")
 
-        asked_at = time.monotonic()
-        fetch(f"{url}/admin/apply", sized(2, 1))
-        change_s = (
-            wait_until(url, lambda status: status["pools"]["prefill"]["ready"] == 2) - asked_at
-        )
-        cleared_at = wait_until(url, is_prefill_pool_idle)
-        time.sleep(1.5)
-        report_pauses("change of pool", streams, asked_at, cleared_at + 0.2)
-
-        drained_at = time.monotonic()
-        status = json.loads(fetch(f"{url}/admin/status"))
-        [victim] = [each["id"] for each in status["workers"] if each["pool"] == "decode"]
-        fetch(f"{url}/admin/drain", {"target": victim})
-        gone_at = wait_until(url, lambda status: bool(status["ended"]))
-        start_s = wait_until(url, lambda status: status["settled"]) - drained_at
-        report_pauses("drain, beside a cold start", streams, drained_at, gone_at)
+        for what, sizes in [("removal", (1, 2)), ("change of pool", (2, 1)), ("start", (2, 2))]:
+            asked_at, settled_at, cleared_at = resize(*sizes)
+            print(
+                f"{what}: {settled_at - asked_at:.2f} s; {cleared_at - asked_at:.2f} s with moves"
+            )
+            if what != "start":
+                report_pauses(streams, asked_at, cleared_at + 0.2)
 
         moved = counter(url, "twinpool_sequences_moved_total") - moved
         again = counter(url, "twinpool_prompt_tokens_computed") - NUM_STREAMS * PROMPT_TOKENS
         is_done.append(True)
         for client in clients:
             client.result()
-    print(
-        f"{moved:.0f} moves, {again:.0f} tokens recomputed, drained in {gone_at - drained_at:.1f} s"
-    )
-    print(
-        f"a change of pool took {change_s:.3f} s, and {cleared_at - asked_at:.2f} s until its "
-        f"streams had left; a cold start took {start_s:.1f} s"
-    )
+    print(f"{moved:.0f} moves, and {again:.0f} tokens recomputed")
 
 
 if __name__ == "__main__":

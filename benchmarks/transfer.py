@@ -1,7 +1,8 @@
 """Each transport's speed beside its ceiling, and what a hand-off leaves after a long prefill.
 
 Frames of SmolLM2-135M's KV go from a dock in one process to a dock in another. The ceilings are a
-memcpy of a frame, and bare streams between two processes: gRPC with 1 MiB messages, and gloo.
+memcpy of a frame, and bare streams between two processes: gloo, and gRPC with 2 MiB messages.
+gRPC has two: one carries a frame into a frame, and one repeats a message that is thrown away.
 """
 
 import asyncio
@@ -10,6 +11,7 @@ import statistics
 import tempfile
 from collections.abc import AsyncIterator, Callable
 from dataclasses import replace
+from itertools import cycle
 from multiprocessing import get_context
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -23,14 +25,14 @@ from harness import argument_parser, config, fetch, twinpool
 from torch import distributed
 
 from twinpool.proto.model_shape import ModelShape
-from twinpool.proto.settings import Checkpoint, TransferSettings, WorkerSettings
+from twinpool.proto.settings import Backend, Checkpoint, TransferSettings, WorkerSettings
 from twinpool.workers.check.dock_pair import Source, time_link
 
 CPU = torch.device("cpu")
 SETTINGS = WorkerSettings(
     Checkpoint("smol", Path(), ModelShape(30, 576, 1536, 9, 3, 64, 49152, 8192))
 )
-FRAME_BYTES, NUM_FRAMES, MESSAGE_BYTES = SETTINGS.transfer.frame_bytes, 40, 1 << 20
+FRAME_BYTES, NUM_FRAMES, MESSAGE_BYTES = SETTINGS.transfer.frame_bytes, 60, 2 << 20
 PROMPT_TOKENS = 2048
 
 Measure = Callable[[], float]  # bytes a second
@@ -46,9 +48,10 @@ def memcpy() -> float:
 
 def serve_bytes(pipe: Connection) -> None:
     async def pour(request: bytes, context: Any) -> AsyncIterator[bytes]:
-        message = bytes(MESSAGE_BYTES)
-        for _ in range(NUM_FRAMES * FRAME_BYTES // MESSAGE_BYTES):
-            yield message
+        message, frame = bytes(MESSAGE_BYTES), np.ones(FRAME_BYTES, np.uint8)
+        for _ in range(NUM_FRAMES):
+            for part in frame.reshape(-1, MESSAGE_BYTES):
+                yield part.tobytes() if request else message
 
     async def serve() -> None:
         handlers = {"Pour": grpc.unary_stream_rpc_method_handler(pour)}
@@ -61,12 +64,17 @@ def serve_bytes(pipe: Connection) -> None:
     asyncio.run(serve())
 
 
-def bare_grpc(port: int) -> float:
+def bare_grpc(port: int, is_from_frame_to_frame: bool) -> float:
+    parts, num_bytes = cycle(np.ones(FRAME_BYTES, np.uint8).reshape(-1, MESSAGE_BYTES)), 0
     with grpc.insecure_channel(f"127.0.0.1:{port}", [("grpc.enable_http_proxy", 0)]) as channel:
-        messages = channel.unary_stream("/Bare/Pour")(b"")
+        messages = channel.unary_stream("/Bare/Pour")(b"1" * is_from_frame_to_frame)
         next(messages)
         started_at = perf_counter()
-        return sum(map(len, messages)) / (perf_counter() - started_at)
+        for message in messages:
+            num_bytes += len(message)
+            if is_from_frame_to_frame:
+                next(parts)[:] = np.frombuffer(message, np.uint8)
+        return num_bytes / (perf_counter() - started_at)
 
 
 def gloo_group(path: str, rank: int) -> Any:
@@ -94,14 +102,16 @@ def compare_transports(rounds: int) -> None:
     ours, theirs = context.Pipe()
     with tempfile.TemporaryDirectory() as folder, Source(SETTINGS, CPU, NUM_FRAMES) as source:
         context.Process(target=serve_bytes, args=(theirs,), daemon=True).start()
-        context.Process(target=send_tensors, args=(f"{folder}/store",), daemon=True).start()
+        gloo_sender = context.Process(target=send_tensors, args=(f"{folder}/store",), daemon=True)
+        gloo_sender.start()
         port, group = ours.recv(), gloo_group(f"{folder}/store", 1)
-        ceilings: dict[Any, Measure] = {
-            "shm": memcpy,
-            "grpc": lambda: bare_grpc(port),
-            "gloo": lambda: bare_gloo(group),
-        }
-        for backend, ceiling in ceilings.items():
+        ceilings: list[tuple[Backend, str, Measure]] = [
+            ("shm", "memcpy", memcpy),
+            ("gloo", "a bare stream", lambda: bare_gloo(group)),
+            ("grpc", "a bare stream", lambda: bare_grpc(port, True)),
+            ("grpc", "one message, thrown away", lambda: bare_grpc(port, False)),
+        ]
+        for backend, name, ceiling in ceilings:
             settings, pairs = replace(SETTINGS, transfer=TransferSettings(backend)), []
             for _ in range(rounds):
                 crossing = loop.run_until_complete(
@@ -111,9 +121,10 @@ def compare_transports(rounds: int) -> None:
                 pairs.append((crossing.bytes_per_s, ceiling()))
             speed, best = (statistics.median(each) / 1e9 for each in zip(*pairs, strict=True))
             print(
-                f"{backend:5} {speed:5.2f} GB/s, ceiling {best:5.2f}: {speed / best:.0%}",
+                f"{backend:5} {speed:5.2f} GB/s, {speed / best:4.0%} of {best:5.2f}: {name}",
                 flush=True,
             )
+        gloo_sender.kill()
 
 
 def time_hand_off(model: str, backend: str) -> None:
@@ -127,8 +138,8 @@ def time_hand_off(model: str, backend: str) -> None:
         min(r["prefill_s"] for r in records),
     )
     print(
-        f"{backend:5} from the end of a {PROMPT_TOKENS}-token prefill of {prefill_s:.1f} s to the end of "
-        f"the first decode step: at most {1e3 * gap_s:.0f} ms, {gap_s / prefill_s:.1%}",
+        f"{backend:5} from the end of a {PROMPT_TOKENS}-token prefill of {prefill_s:.1f} s "
+        f"to the second token: at most {1e3 * gap_s:.0f} ms, {gap_s / prefill_s:.1%}",
         flush=True,
     )
 

@@ -23,7 +23,7 @@ from twinpool.proto.settings import (
 )
 
 _DEFAULT_BATCHED_TOKENS = {"cpu": 512, "cuda": 8192}  # the cost model keeps most steps shorter
-_DEFAULT_STAGING_MB = {"cpu": 64, "cuda": 512}
+_DEFAULT_STAGING_MB = {"cpu": 128, "cuda": 512}
 _QUEUED_CONTEXTS = 128
 # Bytes a second, within a node and between two. A guess that is too low would never be put right,
 # since nothing would be sent.

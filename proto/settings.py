@@ -15,7 +15,7 @@ Dtype = Literal["bfloat16", "float16"]
 Disaggregation = Literal["auto", "always", "never"]
 Backend = Literal["grpc", "shm", "nccl", "gloo"]
 BACKENDS: tuple[Backend, ...] = ("grpc", "shm", "nccl", "gloo")
-_LARGEST_FRAME_BYTES = 32 << 20
+_LARGEST_FRAME_BYTES = 30 << 20  # malloc reuses nothing of 32 MiB or more
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ class Security:
 class TransferSettings:
     backend: Backend | Literal["auto"] = "auto"
     timeout_s: float = 30.0
-    staging_bytes: int = 64 << 20  # of each rank, for each direction
+    staging_bytes: int = 128 << 20  # of each rank, for each direction
     max_groups: int = 16  # of NCCL or gloo, open on one rank
 
     @property

@@ -446,16 +446,18 @@ class Carriage(_message.Message):
 class LinkMessage(_message.Message):
     __slots__ = ("open", "refused", "want", "ready", "segment", "meeting")
     class Want(_message.Message):
-        __slots__ = ("transfer_id", "start", "head_start", "head_end")
+        __slots__ = ("transfer_id", "start", "head_start", "head_end", "slot")
         TRANSFER_ID_FIELD_NUMBER: _ClassVar[int]
         START_FIELD_NUMBER: _ClassVar[int]
         HEAD_START_FIELD_NUMBER: _ClassVar[int]
         HEAD_END_FIELD_NUMBER: _ClassVar[int]
+        SLOT_FIELD_NUMBER: _ClassVar[int]
         transfer_id: int
         start: int
         head_start: int
         head_end: int
-        def __init__(self, transfer_id: _Optional[int] = ..., start: _Optional[int] = ..., head_start: _Optional[int] = ..., head_end: _Optional[int] = ...) -> None: ...
+        slot: int
+        def __init__(self, transfer_id: _Optional[int] = ..., start: _Optional[int] = ..., head_start: _Optional[int] = ..., head_end: _Optional[int] = ..., slot: _Optional[int] = ...) -> None: ...
     OPEN_FIELD_NUMBER: _ClassVar[int]
     REFUSED_FIELD_NUMBER: _ClassVar[int]
     WANT_FIELD_NUMBER: _ClassVar[int]

@@ -14,7 +14,6 @@ from twinpool.workers.check.dock_pair import Source, time_link
 from twinpool.workers.check.model_check import check_model, small_model
 
 _NUM_FRAMES = 9
-_STAGING_BYTES = 128 << 20  # which gives the largest frames
 
 
 def checks(devices: list[torch.device]) -> Iterator[tuple[str, Callable[[], str]]]:
@@ -35,7 +34,7 @@ def checks(devices: list[torch.device]) -> Iterator[tuple[str, Callable[[], str]
 
 
 def check_link(sender: torch.device, receiver: torch.device, backend: Backend) -> str:
-    transfer = TransferSettings(backend, timeout_s=120, staging_bytes=_STAGING_BYTES)
+    transfer = TransferSettings(backend, timeout_s=120)
     settings = replace(small_model(receiver), transfer=transfer)
     with Source(settings, sender, _NUM_FRAMES) as source:
         crossing = asyncio.run(time_link(settings, receiver, source.endpoint, _NUM_FRAMES))

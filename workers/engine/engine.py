@@ -12,6 +12,7 @@ from twinpool.proto.fingerprint import Fingerprint
 from twinpool.proto.pulse import Capacity, StepInFlight, WorkerPulse
 from twinpool.proto.settings import WorkerSettings
 from twinpool.workers.engine.blocks import BlockPool
+from twinpool.workers.engine.copy_pace import CopyPace
 from twinpool.workers.engine.others import OthersReporter
 from twinpool.workers.engine.outbox import Action, Outbox
 from twinpool.workers.engine.probation import Probation
@@ -34,6 +35,7 @@ class Engine:
         self._blocks = BlockPool(num_blocks)
         self._roster = Roster(settings, self._blocks, self._outbox)
         self._scheduler = Scheduler(self._roster)
+        self._copy_pace = CopyPace(settings.rank_shape.kv_bytes_per_token)
         self._probation = Probation(self._roster, self._outbox)
         self._others = OthersReporter(self._roster, self._outbox)
         self.step_model = StepModel(settings.slo.itl_s)
@@ -127,6 +129,7 @@ class Engine:
             self.sender.gathered(span, data, now)
         self._roster.unpin(self._in_flight.values())
         step, self._step, self._in_flight = self._step, None, {}
+        self._copy_pace.observe(plan, now - self._planned_at)
         if step and plan.chunks:
             self._learn(step.work, now - self._planned_at)
 
@@ -143,7 +146,10 @@ class Engine:
             self._outbox.tell_all(pb.Report(cached=cached, evicted=evicted))
 
     def _plan_copies(self) -> Plan | None:
-        scatters, gathers = self.receiver.take_scatters(), self.sender.take_gathers()
+        scatters, gathers = (
+            self.receiver.take_scatters(),
+            self.sender.take_gathers(self._copy_pace.num_tokens),
+        )
         return Plan(scatters=scatters, gathers=gathers) if scatters or gathers else None
 
     def _plan_compute(self, now: float) -> Plan | None:

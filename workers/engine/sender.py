@@ -83,8 +83,11 @@ class Sender:
             elif transfer.is_stopped:
                 self._roster.resume(transfer.seq)
 
-    def take_gathers(self) -> tuple[KvSpan, ...]:
-        """A span for each frame that is computed, wanted, and within the staging memory."""
+    def take_gathers(self, most_moved_tokens: int) -> tuple[KvSpan, ...]:
+        """A span for each frame that is computed, wanted, and within the staging memory.
+
+        Streams wait while a plan copies, so the bulk of moves goes a little at a time.
+        """
         transfers = [each for each in self._begun.values() if each.is_reserved]
         # One step's KV can be on its way while the next step's is gathered. A peer that has stalled
         # leaves some of the staging memory to the others.
@@ -96,7 +99,10 @@ class Sender:
         spans = []
         for each in transfers:
             room = min(window - unanswered[each.address], self._staging_tokens - unanswered.total())
+            is_bulk = each.is_move and not each.is_stopped
+            room = min(room, most_moved_tokens) if is_bulk else room
             end = min(each.seq.num_computed_tokens, each.num_gathered + room)
+            most_moved_tokens -= is_bulk * max(0, end - each.num_gathered)
             for start in range(each.num_gathered, end, self._frame_tokens):
                 each.num_gathered = min(start + self._frame_tokens, end)
                 unanswered[each.address] += each.num_gathered - start

@@ -21,7 +21,7 @@ from twinpool.proto.worker_pb2_grpc import add_DockServicer_to_server
 from twinpool.workers.engine.step import KvSpan
 from twinpool.workers.transfer.carriers.carrier import LinkEnd
 from twinpool.workers.transfer.link import Want, serve_link
-from twinpool.workers.transfer.side import Parcel, Side, gpu_uuid, hand_to_model
+from twinpool.workers.transfer.side import Parcel, Side, gpu_uuid, hand_to_model, keep_freed_memory
 from twinpool.workers.transfer.sources import GROUP_BACKENDS, Sources
 from twinpool.workers.transfer.wire import METHOD, SERVICE, Wire
 
@@ -30,6 +30,7 @@ _Key = tuple[int, int]  # a transfer's id, and a frame's first token
 
 class Dock:
     def __init__(self, settings: WorkerSettings, device: torch.device, rank: int = 0) -> None:
+        keep_freed_memory()
         self._settings = settings
         self._device = device
         self._rank = rank

@@ -5,6 +5,7 @@ either end dies or gives up, the other closes its carrier at once.
 """
 
 import asyncio
+import math
 from collections.abc import Callable, Mapping
 from time import monotonic
 from typing import Any
@@ -62,16 +63,15 @@ class IncomingLink:
         """One at a time. A piece that is asked for is received in full, or the link must close."""
         self.used_at = monotonic()
         async with asyncio.timeout(self._end.deadline_s):
-            kv = await self._end.side.empty(shape)
+            want.slot = self._carrier.reserve()
             await self._end.wire.write(pb.LinkMessage(want=want))
             try:
                 num_bytes = (await self._end.wire.read("ready")).ready
             except RefusedError as error:
                 raise GoneError(str(error)) from None
-            if num_bytes != kv.numel():
-                raise ValueError(f"a piece has {num_bytes} bytes, not {kv.numel()}")
-            await self._carrier.receive(kv.view(-1))
-        return kv
+            if num_bytes != math.prod(shape):
+                raise ValueError(f"a piece has {num_bytes} bytes, not {math.prod(shape)}")
+            return (await self._carrier.receive(num_bytes, want.slot)).view(shape)
 
     def close(self) -> None:
         if not self._closing:
@@ -90,17 +90,20 @@ async def serve_link(
             await end.wire.write(pb.LinkMessage(ready=0))
             await carrier.connect()
         while True:
-            await _answer(end, carrier, find((await end.wire.read("want")).want))
+            want = (await end.wire.read("want")).want
+            await _answer(end, carrier, find(want), want.slot)
     finally:
         carrier.close()
         end.side.close()
 
 
-async def _answer(end: LinkEnd, carrier: Carrier, found: tuple[Parcel, slice] | None) -> None:
+async def _answer(
+    end: LinkEnd, carrier: Carrier, found: tuple[Parcel, slice] | None, slot: int
+) -> None:
     async with asyncio.timeout(end.deadline_s):
         if found is None:
             await end.wire.write(pb.LinkMessage(refused="the sender has let go of the KV"))
             return
         data = await end.side.cut(*found)
         await end.wire.write(pb.LinkMessage(ready=len(data)))
-        await carrier.send(data)
+        await carrier.send(data, slot)

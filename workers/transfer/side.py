@@ -4,9 +4,10 @@ All that a transfer does with CUDA, outside NCCL, is in this file.
 """
 
 import asyncio
+import ctypes
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -15,6 +16,7 @@ import torch
 from torch import Tensor
 
 _T = TypeVar("_T")
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,14 @@ class Parcel:
     @classmethod
     def just_gathered(cls, kv: Tensor) -> "Parcel":
         return cls(kv, torch.cuda.current_stream(kv.device).record_event() if kv.is_cuda else None)
+
+
+def keep_freed_memory() -> None:
+    """glibc would give each frame's buffers back, and page faults would take most of the time."""
+    with suppress(AttributeError):  # another C library
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        mallopt(_M_TRIM_THRESHOLD, 128 << 20)
 
 
 def gpu_uuid(device: torch.device) -> str:
@@ -57,10 +67,10 @@ class Side:
 
         return await asyncio.wrap_future(self._thread.submit(on_stream))
 
-    async def empty(self, shape: tuple[int, ...]) -> Tensor:
+    async def empty(self, num_bytes: int) -> Tensor:
         if self._stream is None:
-            return torch.from_numpy(np.empty(shape, np.uint8))
-        return await self.run(lambda: torch.empty(shape, dtype=torch.uint8, device=self.device))
+            return torch.from_numpy(np.empty(num_bytes, np.uint8))
+        return await self.run(lambda: torch.empty(num_bytes, dtype=torch.uint8, device=self.device))
 
     async def cut(self, parcel: Parcel, heads: slice) -> Tensor:
         """Some of its heads, as flat bytes."""

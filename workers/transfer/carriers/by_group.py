@@ -14,12 +14,12 @@ from torch import Tensor
 
 from twinpool.proto import worker_pb2 as pb
 from twinpool.workers.groups import RankGroup, Seat, join
-from twinpool.workers.transfer.carriers.carrier import LinkEnd
+from twinpool.workers.transfer.carriers.carrier import Carrier, LinkEnd
 
 _SENDER, _RECEIVER, _TAG = 0, 1, 0
 
 
-class ByGroup:
+class ByGroup(Carrier):
     def __init__(self, end: LinkEnd) -> None:
         self._end = end
         self._group: RankGroup | None = None
@@ -36,10 +36,13 @@ class ByGroup:
 
         await end.side.run(join, seat, swap, self._first_use)
 
-    async def send(self, data: Tensor) -> None:
+    async def send(self, data: Tensor, slot: int) -> None:
         await self._end.side.run(self._exchange, self._group, data)
 
-    receive = send
+    async def receive(self, num_bytes: int, slot: int) -> Tensor:
+        data = await self._end.side.empty(num_bytes)
+        await self._end.side.run(self._exchange, self._group, data)
+        return data
 
     def close(self) -> None:
         """Abort frees a NCCL kernel that waits for a dead peer. It may block, hence the thread."""

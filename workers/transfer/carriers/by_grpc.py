@@ -4,12 +4,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from twinpool.workers.transfer.carriers.carrier import LinkEnd
+from twinpool.workers.transfer.carriers.carrier import Carrier, LinkEnd
 
-_MESSAGE_BYTES = 1 << 20  # gRPC is a third as fast with 64 KiB
+_MESSAGE_BYTES = 2 << 20  # gRPC is a third as fast with 64 KiB
 
 
-class ByGrpc:
+class ByGrpc(Carrier):
     def __init__(self, end: LinkEnd) -> None:
         self._wire = end.wire
         self._side = end.side
@@ -17,7 +17,7 @@ class ByGrpc:
     async def connect(self) -> None:
         pass
 
-    async def send(self, data: Tensor) -> None:
+    async def send(self, data: Tensor, slot: int) -> None:
         staged = self._on_host(data)
         if staged is not data:
             await self._side.copy(staged, data)
@@ -25,7 +25,8 @@ class ByGrpc:
         for start in range(0, len(array), _MESSAGE_BYTES):
             await self._wire.write_bytes(array[start : start + _MESSAGE_BYTES].tobytes())
 
-    async def receive(self, data: Tensor) -> None:
+    async def receive(self, num_bytes: int, slot: int) -> Tensor:
+        data = await self._side.empty(num_bytes)
         staged = self._on_host(data)
         array = staged.numpy()
         for start in range(0, len(array), _MESSAGE_BYTES):
@@ -35,6 +36,7 @@ class ByGrpc:
             target[:] = np.frombuffer(message, np.uint8)
         if staged is not data:
             await self._side.copy(data, staged)
+        return data
 
     def close(self) -> None:
         pass

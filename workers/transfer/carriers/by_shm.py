@@ -7,46 +7,57 @@ nothing is left after SIGKILL, and the size of /dev/shm does not matter.
 import mmap
 import os
 import secrets
+import weakref
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from twinpool.proto import worker_pb2 as pb
-from twinpool.workers.transfer.carriers.carrier import LinkEnd
+from twinpool.workers.transfer.carriers.carrier import Carrier, LinkEnd
 
-_STEP_BYTES = 4 << 20  # the receiver copies one out while the sender copies the next in
+_NUM_SLOTS = 8  # only the pages that have been used take memory
+_SPARE_SLOT = 0  # what comes in it is copied out at once
 
 
-class ByShm:
+class ByShm(Carrier):
+    """On a CPU the receiver scatters straight from a slot, which is free again when it has."""
+
     def __init__(self, end: LinkEnd) -> None:
         self._end = end
-        self._segment = torch.empty(0, dtype=torch.uint8)
+        self._slots: NDArray[np.uint8] = np.empty((0, 0), np.uint8)
+        self._free = set(range(1, _NUM_SLOTS) if end.side.device.type == "cpu" else ())
 
     async def connect(self) -> None:
         await (self._share() if self._end.is_sender else self._open())
 
-    async def send(self, data: Tensor) -> None:
-        """The receiver asks for the next piece only when it has copied this one out."""
-        for start in range(0, len(data), _STEP_BYTES):
-            end = min(start + _STEP_BYTES, len(data))
-            await self._end.side.copy(self._segment[start:end], data[start:end])
-            await self._end.wire.write(pb.LinkMessage(ready=end))
+    def reserve(self) -> int:
+        return min(self._free.copy(), default=_SPARE_SLOT)
 
-    async def receive(self, data: Tensor) -> None:
-        start = 0
-        while start < len(data):
-            end = (await self._end.wire.read("ready")).ready
-            await self._end.side.copy(data[start:end], self._segment[start:end])
-            start = end
+    async def send(self, data: Tensor, slot: int) -> None:
+        await self._end.side.copy(torch.from_numpy(self._slots[slot, : len(data)]), data)
+        await self._end.wire.write(pb.LinkMessage(ready=len(data)))
+
+    async def receive(self, num_bytes: int, slot: int) -> Tensor:
+        await self._end.wire.read("ready")
+        shared = self._slots[slot, :num_bytes]
+        if slot == _SPARE_SLOT:
+            data = await self._end.side.empty(num_bytes)
+            await self._end.side.copy(data, torch.from_numpy(shared))
+            return data
+        self._free.remove(slot)
+        weakref.finalize(shared, self._free.add, slot)  # every view of the tensor keeps `shared`
+        return torch.from_numpy(shared)
 
     def close(self) -> None:
-        self._segment = torch.empty(0, dtype=torch.uint8)
+        """The memory goes with the last reference to it."""
 
     async def _share(self) -> None:
         name = f"twinpool-{secrets.token_hex(16)}"
         descriptor = os.memfd_create(name)
         try:
-            os.ftruncate(descriptor, self._end.largest_piece_bytes)
+            os.ftruncate(descriptor, _NUM_SLOTS * self._end.largest_piece_bytes)
             self._map(descriptor)
             await self._end.wire.write(pb.LinkMessage(segment=f"{os.getpid()} {descriptor} {name}"))
             await self._end.wire.read("ready")
@@ -67,4 +78,4 @@ class ByShm:
         await self._end.wire.write(pb.LinkMessage(ready=0))
 
     def _map(self, descriptor: int) -> None:
-        self._segment = torch.frombuffer(mmap.mmap(descriptor, 0), dtype=torch.uint8)
+        self._slots = np.frombuffer(mmap.mmap(descriptor, 0), np.uint8).reshape(_NUM_SLOTS, -1)

@@ -30,10 +30,14 @@ class Carrier(Protocol):
 
     async def connect(self) -> None: ...
 
-    async def send(self, data: Tensor) -> None: ...
+    def reserve(self) -> int:
+        """The receiver's slot for the next piece, which the sender is told."""
+        return 0
 
-    async def receive(self, data: Tensor) -> None:
-        """When it returns, all of `data` is written, as seen from any CUDA stream."""
+    async def send(self, data: Tensor, slot: int) -> None: ...
+
+    async def receive(self, num_bytes: int, slot: int) -> Tensor:
+        """All of it is written on return, as seen from any CUDA stream."""
         ...
 
     def close(self) -> None:
