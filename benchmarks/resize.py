@@ -1,7 +1,7 @@
 """What streams feel when their worker is removed or changes pool, on a real cluster.
 
-Six streams run while the pools go from 1+3 workers to 1+2, to 2+1, and to 2+2. The longest gap of
-any stream is set beside a decode step, and the change of pool beside the last worker's cold start.
+Six streams run while the pools go from 1+3 workers to 1+2, to 2+1, and to 2+2. A moved stream's
+pause is set beside a decode step, and the change of pool beside the last worker's cold start.
 """
 
 import json
@@ -42,16 +42,8 @@ def counter(url: str, name: str) -> float:
     return sum(float(line.split()[-1]) for line in lines if line.startswith(name))
 
 
-def report_pauses(streams: list[list[float]], start: float, end: float) -> None:
-    """A step is the median gap of the second after, on the worker where the streams then are."""
-
-    def gaps(times: list[float], since: float, until: float) -> list[float]:
-        return [b - a for a, b in pairwise(times) if since <= b and a <= until]
-
-    step_s = statistics.median(gap for times in streams for gap in gaps(times, end, end + 1))
-    pause_s = max(gap for times in streams for gap in gaps(times, start, end))
-    steps = f"{pause_s / step_s:.1f} steps of {1e3 * step_s:.0f} ms"
-    print(f"  longest gap {1e3 * pause_s:.0f} ms, {steps}")
+def gaps(streams: list[list[float]], since: float, until: float) -> list[float]:
+    return [b - a for times in streams for a, b in pairwise(times) if since <= b and a <= until]
 
 
 def main() -> None:
@@ -75,6 +67,7 @@ def main() -> None:
 
     streams: list[list[float]] = [[] for _ in range(NUM_STREAMS)]
     is_done: list[bool] = []
+    steps_s: list[float] = []
     with twinpool(sized(1, 3)) as url, ThreadPoolExecutor(NUM_STREAMS) as threads:
         clients = [threads.submit(stream, url, *each, is_done) for each in enumerate(streams)]
         wait_until(url, lambda _: min(map(len, streams)) > 20)
@@ -86,13 +79,23 @@ def main() -> None:
                 f"{what}: {settled_at - asked_at:.2f} s; {cleared_at - asked_at:.2f} s with moves"
             )
             if what != "start":
-                report_pauses(streams, asked_at, cleared_at + 0.2)
+                steps_s.append(statistics.median(gaps(streams, cleared_at, cleared_at + 1)))
+                longest_s = max(gaps(streams, asked_at, cleared_at + 0.2))
+                print(
+                    f"  steps of {1e3 * steps_s[-1]:.0f} ms; any stream's longest gap {1e3 * longest_s:.0f}"
+                )
 
         moved = counter(url, "twinpool_sequences_moved_total") - moved
         again = counter(url, "twinpool_prompt_tokens_computed") - NUM_STREAMS * PROMPT_TOKENS
         is_done.append(True)
         for client in clients:
             client.result()
+        wait_until(url, lambda status: not status["requests_in_flight"])
+        records = json.loads(fetch(f"{url}/admin/status"))["recent_requests"]
+    pause_s = max(each["longest_move_pause_s"] for each in records)
+    print(
+        f"the longest pause of a move: {1e3 * pause_s:.0f} ms, {pause_s / min(steps_s):.1f} steps"
+    )
     print(f"{moved:.0f} moves, and {again:.0f} tokens recomputed")
 
 

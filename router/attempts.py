@@ -46,7 +46,7 @@ class Attempts:
         self._send(latest.last_worker, latest.resume(now))
         if life.move:
             self._cancel(life.attempt)
-            life.attempt, life.move = latest, None
+            life.attempt, life.move, life.choice.has_just_moved = latest, None, True
         return True
 
     def call_off_move(self, life: Life) -> None:

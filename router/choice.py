@@ -57,6 +57,8 @@ class Choice:
     first_token_s: float | None = None
     last_token_s: float | None = None
     longest_gap_s: float = 0.0
+    has_just_moved: bool = False
+    move_pauses_s: list[float] = field(default_factory=list)  # the gap that each move came in
     timeline: Timeline = field(init=False)
 
     def __post_init__(self) -> None:
@@ -94,5 +96,8 @@ class Choice:
         if previous is None:
             self.first_token_s = now
             return None
+        if self.has_just_moved:
+            self.has_just_moved = False
+            self.move_pauses_s.append(now - previous)
         self.longest_gap_s = max(self.longest_gap_s, now - previous)
         return now - previous

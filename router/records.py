@@ -55,6 +55,8 @@ class Record:
             "decode_worker": route and route.decode_worker,
             "reason": route and route.reason,
             "rebuilds": choice.num_rebuilds,
+            "moves": len(choice.move_pauses_s),
+            "longest_move_pause_s": max(choice.move_pauses_s, default=0.0),
             "predicted_ttft_s": route and route.predicted_ttft_s,
             "ttft_s": self.ttft_s,
             "longest_gap_s": choice.longest_gap_s,

@@ -52,6 +52,7 @@ def test_a_stream_decodes_on_while_the_bulk_crosses_a_slow_link_and_pauses_only_
     cluster.run(until=lambda: cluster.moves[choice])
     assert len(choice.output_ids) > 160
     cluster.run()
+    assert choice.move_pauses_s == [choice.longest_gap_s]
     assert choice.longest_gap_s < 5 * COSTS.of(Work.of_streams(1, 200))
     cluster.assert_right_and_clean()
 
