@@ -1,7 +1,7 @@
-"""What streams feel when their worker is removed or changes pool, on a real cluster.
+"""What streams feel when their worker changes pool, on a real cluster.
 
-Six streams run while the pools go from 1+3 workers to 1+2, to 2+1, and to 2+2. A moved stream's
-pause is set beside a decode step, and the change of pool beside the last worker's cold start.
+Six streams run while the pools go from 1+2 workers to 2+1, and then to 2+2. A moved stream's pause
+is set beside the decode steps of that moment, and the change of pool beside the cold start.
 """
 
 import json
@@ -67,23 +67,13 @@ def main() -> None:
 
     streams: list[list[float]] = [[] for _ in range(NUM_STREAMS)]
     is_done: list[bool] = []
-    steps_s: list[float] = []
-    with twinpool(sized(1, 3)) as url, ThreadPoolExecutor(NUM_STREAMS) as threads:
+    with twinpool(sized(1, 2)) as url, ThreadPoolExecutor(NUM_STREAMS) as threads:
         clients = [threads.submit(stream, url, *each, is_done) for each in enumerate(streams)]
         wait_until(url, lambda _: min(map(len, streams)) > 20)
         moved = counter(url, "twinpool_sequences_moved_total")
 
-        for what, sizes in [("removal", (1, 2)), ("change of pool", (2, 1)), ("start", (2, 2))]:
-            asked_at, settled_at, cleared_at = resize(*sizes)
-            print(
-                f"{what}: {settled_at - asked_at:.2f} s; {cleared_at - asked_at:.2f} s with moves"
-            )
-            if what != "start":
-                steps_s.append(statistics.median(gaps(streams, cleared_at, cleared_at + 1)))
-                longest_s = max(gaps(streams, asked_at, cleared_at + 0.2))
-                print(
-                    f"  steps of {1e3 * steps_s[-1]:.0f} ms; any stream's longest gap {1e3 * longest_s:.0f}"
-                )
+        asked_at, changed_at, cleared_at = resize(2, 1)
+        ordered_at, started_at, _ = resize(2, 2)
 
         moved = counter(url, "twinpool_sequences_moved_total") - moved
         again = counter(url, "twinpool_prompt_tokens_computed") - NUM_STREAMS * PROMPT_TOKENS
@@ -93,8 +83,11 @@ def main() -> None:
         wait_until(url, lambda status: not status["requests_in_flight"])
         records = json.loads(fetch(f"{url}/admin/status"))["recent_requests"]
     pause_s = max(each["longest_move_pause_s"] for each in records)
+    step_s = statistics.median(gaps(streams, asked_at, cleared_at))
+    print(f"pause {1e3 * pause_s:.0f} ms: {pause_s / step_s:.1f} steps of {1e3 * step_s:.0f} ms")
     print(
-        f"the longest pause of a move: {1e3 * pause_s:.0f} ms, {pause_s / min(steps_s):.1f} steps"
+        f"a change of pool took {changed_at - asked_at:.2f} s, and {cleared_at - asked_at:.2f} s "
+        f"with its moves; a cold start took {started_at - ordered_at:.1f} s"
     )
     print(f"{moved:.0f} moves, and {again:.0f} tokens recomputed")
 

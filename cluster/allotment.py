@@ -22,6 +22,11 @@ class Share:
     num_threads: int
     memory_share: float  # of its GPU, or on a CPU of its node
 
+    @property
+    def choosiness(self) -> tuple[bool, float]:
+        """The choosiest workers are placed first."""
+        return self.accelerator_type is not None, self.gpus * self.num_ranks
+
     def __str__(self) -> str:
         """What a whole worker asks of one node."""
         kind = f"{self.accelerator_type} " if self.accelerator_type else ""
@@ -46,6 +51,11 @@ def allot(
     can_grow = hardware.is_joined and config.cluster.can_grow
     first = _first_sizes(asked, hardware.num_gpus if on_gpus else 0)
     gpus = {p: kept[p].gpus for p in POOLS} if kept else _gpus(asked, first, hardware, on_gpus)
+    if on_gpus and hardware.is_joined:  # a size that is not given must not pass what the nodes hold
+        room = _fit(
+            {p: _share(asked[p], gpus[p], 1, hardware, on_gpus) for p in POOLS}, first, hardware
+        )
+        first = {p: first[p] if asked[p].size_range else room[p] or min(1, first[p]) for p in POOLS}
     sizes = {
         pool: PoolPolicy(
             *(each.size_range or (first[pool],) * 2),
@@ -69,6 +79,8 @@ def allot(
     }
     if not can_grow:
         _check_room(shares, needed, hardware)
+        for pool in (pool for pool in POOLS if sizes[pool].most):  # one that may start at 0
+            _check_room(shares, {each: int(each == pool) for each in POOLS}, hardware)
 
     notes = []
     if on_gpus and asked["prefill"].size_range is None and not first["prefill"]:
@@ -150,26 +162,32 @@ def _even_share(num_gpus: int, num_workers: int) -> float:
 
 
 def _check_room(shares: dict[Pool, Share], needed: dict[Pool, int], hardware: Hardware) -> None:
-    """The choosiest and largest workers are fitted first, each on the first node with room."""
     total = sum(needed[pool] * share.gpus * share.num_ranks for pool, share in shares.items())
     if total > hardware.num_gpus + _SLACK:
         hint = "; if Ray can add nodes, set cluster.can_grow" * hardware.is_joined
         raise StartupError(
             f"the pools need {total:g} GPUs, and there are {hardware.num_gpus}{hint}"
         )
+    for pool, room in _fit(shares, needed, hardware).items():
+        if room < needed[pool]:
+            raise StartupError(
+                f"the {pool} pool needs {needed[pool]} x ({shares[pool]} on one node), and the "
+                f"nodes have room for {room}; if Ray can add nodes, set cluster.can_grow"
+            )
+
+
+def _fit(shares: dict[Pool, Share], needed: dict[Pool, int], hardware: Hardware) -> dict[Pool, int]:
+    """How many find a place, each on the first node with room."""
     free = [[node.num_gpus, node.num_cores] for node in hardware.nodes]
-    for pool in sorted(POOLS, key=lambda p: (not shares[p].accelerator_type, -shares[p].num_ranks)):
-        share, num_placed = shares[pool], 0
+    placed = dict.fromkeys(POOLS, 0)
+    for pool in sorted(POOLS, key=lambda pool: shares[pool].choosiness, reverse=True):
+        share = shares[pool]
         wanted = [share.gpus * share.num_ranks, share.reserved_cpus * share.num_ranks]
         for node, room in zip(hardware.nodes, free, strict=True):
             is_right = share.accelerator_type in (None, *node.accelerator_types)
-            while is_right and num_placed < needed[pool] and _take(room, wanted):
-                num_placed += 1
-        if num_placed < needed[pool]:
-            raise StartupError(
-                f"the {pool} pool needs {needed[pool]} workers with {share} each, and the nodes "
-                f"have room for {num_placed}; if Ray can add nodes, set cluster.can_grow"
-            )
+            while is_right and placed[pool] < needed[pool] and _take(room, wanted):
+                placed[pool] += 1
+    return placed
 
 
 def _take(room: list[float], wanted: list[float]) -> bool:

@@ -31,6 +31,8 @@ _POLL_S = 1.0
 class _Process:
     task: asyncio.Task[None]
     group: PlacementGroup | None = None
+    choosiness: tuple[bool, float] = (False, 0)
+    has_had_its_pick: asyncio.Event = field(default_factory=asyncio.Event)
     actors: list[Any] = field(default_factory=list)  # one for each rank
 
 
@@ -60,7 +62,8 @@ class Launcher:
         self, worker_id: str, share: Share, settings: Callable[[], WorkerSettings]
     ) -> None:
         """It may wait for a place, and is then started with what `settings` gives at that time."""
-        self._spawn(worker_id, self._run_worker(worker_id, share, settings))
+        life = self._run_worker(worker_id, share, settings)
+        self._spawn(worker_id, life).choosiness = share.choosiness
 
     def start_router(self, router_id: str, settings: RouterSettings, directory: Directory) -> None:
         node_id = ray.get_runtime_context().get_node_id()  # the port is on this machine
@@ -84,6 +87,7 @@ class Launcher:
     def stop(self, name: str) -> None:
         process = self._processes.pop(name)
         process.task.cancel()
+        process.has_had_its_pick.set()
         for actor in process.actors:
             ray.kill(actor)
         if process.group:
@@ -102,6 +106,10 @@ class Launcher:
         self, worker_id: str, share: Share, settings: Callable[[], WorkerSettings]
     ) -> None:
         process = self._processes[worker_id]
+        # Ray spreads workers out, so small ones going first could leave no node for a large one.
+        for other in list(self._processes.values()):
+            if other.choosiness > process.choosiness:
+                await other.has_had_its_pick.wait()
         # Cores are reserved only if the config names them: there may be more workers than cores.
         bundle = {"CPU": share.reserved_cpus or _A_TRACE_OF_CPU, "GPU": share.gpus}
         if share.accelerator_type:
@@ -113,6 +121,7 @@ class Launcher:
             bundles, "STRICT_PACK", bundle_label_selector=labels
         )
         node, replica = await self._wait_for_place(worker_id, group, share), secrets.token_hex(16)
+        process.has_had_its_pick.set()
         for rank in range(share.num_ranks):
             kind: Any = ray.remote(
                 num_cpus=bundle["CPU"],
@@ -128,6 +137,7 @@ class Launcher:
         waited_s, pause_s = 0.0, 0.01
         while (table := placement_group_table(group))["state"] != "CREATED":
             if waited_s >= _PLACED_AT_ONCE_S:
+                self._processes[worker_id].has_had_its_pick.set()
                 node = "a node that is not drained" if self._avoided else "a node"
                 self._on_event(worker_id, Waiting(f"waiting for {node} with {share} free"))
             await asyncio.sleep(pause_s)

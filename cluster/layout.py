@@ -67,6 +67,10 @@ def lay_out(
 ) -> Layout:
     if running:  # the nodes may have changed since
         config = _on_device(config, running.pools["decode"].worker.engine.device)
+    elif hardware.is_joined and not hardware.num_gpus and config.engine.device == "auto":
+        asked = config.pools.prefill, config.pools.decode
+        if any(pool.gpus or pool.accelerator_type for pool in asked):  # their nodes are to come
+            config = _on_device(config, "cuda")
     engines = {
         pool: _engine_settings(
             config.engine, getattr(config.pools, pool).engine, checkpoint.shape, hardware

@@ -26,6 +26,7 @@ _NCCL_ENVIRONMENT = {
     "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
     "TORCH_NCCL_ENABLE_MONITORING": "0",
     "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
+    "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "0",  # or its watchdog sleeps a minute after an error
     "TORCH_NCCL_RETHROW_CUDA_ERRORS": "0",
 }
 

@@ -139,7 +139,7 @@ def test_ranks_are_not_spread_over_nodes_and_a_cluster_that_can_grow_is_not_refu
         return lay_out(config, LLAMA_70B, Hardware(nodes, is_joined=True))
 
     with pytest.raises(
-        StartupError, match="1 workers with 4 GPU each, and the nodes have room for 0"
+        StartupError, match=r"1 x \(4 GPU on one node\), and the nodes have room for 0"
     ):
         on((Node(8, 6), Node(8, 2)))
     growing = {
@@ -148,6 +148,26 @@ def test_ranks_are_not_spread_over_nodes_and_a_cluster_that_can_grow_is_not_refu
         "autoscaler": {"max_gpus": 32},
     }
     assert on((), **growing).policy.max_gpus == 32
+
+
+def joined(nodes, prefill, decode, **keys):
+    pools = {"prefill": FOUR_RANKS["prefill"] | prefill, "decode": FOUR_RANKS["decode"] | decode}
+    return lay_out(
+        Config(model="m", pools=pools, **keys), LLAMA_70B, Hardware(nodes, is_joined=True)
+    )
+
+
+def test_sizes_that_are_not_given_fit_the_kinds_of_gpu_and_a_kind_that_is_absent_is_refused():
+    nodes = Node(8, 8, frozenset({"A100"})), Node(8, 8, frozenset({"H100"}))
+    pools = joined(nodes, {"accelerator_type": "A100"}, {"accelerator_type": "H100"}).policy.pools
+    assert [pool.most for pool in pools.values()] == [1, 2]
+    with pytest.raises(StartupError, match="4 H10 GPU"):
+        joined(nodes, {"accelerator_type": "H10", "min_replicas": 0, "max_replicas": 1}, {})
+
+
+def test_pools_that_name_gpus_use_them_though_no_node_has_any_yet():
+    laid = joined((), {"gpus": 4}, {"gpus": 4}, cluster={"can_grow": True})
+    assert laid.pools["decode"].worker.engine.device == "cuda"
 
 
 def test_the_router_takes_no_more_than_the_shorter_pool_does():

@@ -45,7 +45,7 @@ def serve(nodes, hub, folder, decode=DECODE, **keys):
 def test_a_config_larger_than_the_cluster_is_refused_with_the_shortfall(nodes, hub, tmp_path):
     with serve(nodes, hub, tmp_path, DECODE | {"tensor_parallel_size": 2, "gpus": 2}) as served:
         assert served.wait_until_gone() == 1
-    assert "needs 1 workers with 2 H100 GPU each, and the nodes have room for 0" in served.output
+    assert "needs 1 x (2 H100 GPU on one node), and the nodes have room for 0" in served.output
 
 
 @pytest.fixture(scope="module")

@@ -1,19 +1,15 @@
 """`python -m twinpool.workers.check [cpu]`, which is what `twinpool check-gpu` runs."""
 
-import asyncio
 import sys
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from functools import partial
 from itertools import combinations
 
 import torch
 
-from twinpool.proto.settings import Backend, TransferSettings
-from twinpool.workers.check.dock_pair import Source, time_link
-from twinpool.workers.check.model_check import check_model, small_model
-
-_NUM_FRAMES = 9
+from twinpool.proto.settings import Backend
+from twinpool.workers.check.link_check import check_link
+from twinpool.workers.check.model_check import check_model
 
 
 def checks(devices: list[torch.device]) -> Iterator[tuple[str, Callable[[], str]]]:
@@ -31,16 +27,6 @@ def checks(devices: list[torch.device]) -> Iterator[tuple[str, Callable[[], str]
             f"{names[0]} to itself by {backend}",
             partial(check_link, devices[0], devices[0], backend),
         )
-
-
-def check_link(sender: torch.device, receiver: torch.device, backend: Backend) -> str:
-    transfer = TransferSettings(backend, timeout_s=120)
-    settings = replace(small_model(receiver), transfer=transfer)
-    with Source(settings, sender, _NUM_FRAMES) as source:
-        crossing = asyncio.run(time_link(settings, receiver, source.endpoint, _NUM_FRAMES))
-    if crossing.backend != backend:
-        raise ConnectionError(f"it fell back to {crossing.backend}; the warning above says why")
-    return f"{crossing.bytes_per_s / 1e9:.2f} GB/s"
 
 
 def main(on_cpu: bool) -> int:

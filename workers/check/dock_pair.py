@@ -12,6 +12,7 @@ import torch
 from twinpool.proto import worker_pb2 as pb
 from twinpool.proto.model_shape import BYTES_PER_VALUE
 from twinpool.proto.settings import WorkerSettings
+from twinpool.workers.check.own_gpu import own_gpu
 from twinpool.workers.engine.step import KvSpan
 from twinpool.workers.transfer.dock import Dock
 
@@ -72,8 +73,7 @@ def _hold(
         pipe.send_bytes(dock.endpoint.SerializeToString())
         await asyncio.to_thread(pipe.poll, None)  # until our parent has gone
 
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
+    device = own_gpu(device)
     asyncio.run(serve())
 
 

@@ -11,6 +11,7 @@ import torch
 from twinpool.proto.model_shape import ModelShape
 from twinpool.proto.sampling import SamplingParams
 from twinpool.proto.settings import Checkpoint, EngineSettings, WorkerSettings
+from twinpool.workers.check.own_gpu import own_gpu
 from twinpool.workers.engine.step import Chunk, Draw, Plan
 from twinpool.workers.kernels.batch import Paging
 from twinpool.workers.kernels.reference import DenseMatrix, SlotCache, TorchOps
@@ -58,9 +59,7 @@ def check_model(devices: list[torch.device]) -> str:
 
 
 def _run_rank(devices: list[torch.device], rank: int, name: str) -> str:
-    device = devices[rank]
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
+    device = own_gpu(devices[rank])
     swap = (Leader(name, "") if rank else Followers(name, len(devices), "")).swap
     runner = load_rank(small_model(device, len(devices)), lambda _: None, rank, swap)
     *_, result = (runner.run(Plan(chunks=(chunk,))) for chunk in _CHUNKS)

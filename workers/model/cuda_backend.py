@@ -83,8 +83,12 @@ class CudaBackend:
 
     def compute(self, batch: Batch, draws: Sequence[Draw]) -> list[Sample | None]:
         logits = self.prepare(batch)()
-        vocab_size = self._settings.checkpoint.shape.vocab_size
-        return sample(logits[:, :vocab_size].contiguous(), draws).read() if draws else []
+        if draws:
+            vocab_size = self._settings.checkpoint.shape.vocab_size
+            return sample(logits[:, :vocab_size].contiguous(), draws).read()
+        if logits.is_cuda:  # or the cost model would time only the launches
+            torch.cuda.current_stream(self.device).synchronize()
+        return []
 
     def prepare(self, batch: Batch) -> Callable[[], torch.Tensor]:
         """Copy a batch to the device. The result never waits for it, so a graph can hold it."""

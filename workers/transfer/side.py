@@ -9,6 +9,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, TypeVar
 
 import numpy as np
@@ -45,10 +46,24 @@ def gpu_uuid(device: torch.device) -> str:
 
 
 def hand_to_model(kv: Tensor) -> Tensor:
-    """Its memory belongs to a link's stream, and must not be reused while the model's reads it."""
+    """Its memory belongs to another stream, and must not be reused while the model's reads it."""
     if kv.is_cuda:
         kv.record_stream(torch.cuda.current_stream(kv.device))
     return kv
+
+
+@cache
+def _staging_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
+
+
+def _allocate(num_bytes: int, device: torch.device) -> Tensor:
+    """torch keeps freed memory for the stream that took it, so all links take theirs on one.
+
+    A link is done with a buffer before it lets go of it, so no stream need wait for another.
+    """
+    with torch.cuda.stream(_staging_stream(device)):
+        return torch.empty(num_bytes, dtype=torch.uint8, device=device)
 
 
 class Side:
@@ -70,7 +85,7 @@ class Side:
     async def empty(self, num_bytes: int) -> Tensor:
         if self._stream is None:
             return torch.from_numpy(np.empty(num_bytes, np.uint8))
-        return await self.run(lambda: torch.empty(num_bytes, dtype=torch.uint8, device=self.device))
+        return await self.run(_allocate, num_bytes, self.device)
 
     async def cut(self, parcel: Parcel, heads: slice) -> Tensor:
         """Some of its heads, as flat bytes."""

@@ -38,6 +38,7 @@ class _Source:
     turn: asyncio.Lock = field(default_factory=asyncio.Lock)
     link: IncomingLink | None = None
     fell_back_at: float | None = None
+    failures: list[str] = field(default_factory=list)  # of every backend at once
     num_users: int = 0  # fetching, or waiting for their turn
 
 
@@ -71,9 +72,12 @@ class Sources:
             backends = backends_between(self._ours, theirs, self._settings.transfer.backend)
             self._sources[theirs.address] = _Source(backends)
         source = self._sources[theirs.address]
+        num_failures = len(source.failures)
         source.num_users += 1
         try:
             async with source.turn:
+                if len(source.failures) > num_failures:  # each would take as long to fail
+                    raise ConnectionError(source.failures[-1])
                 return await self._fetch(source, theirs, want, shape)
         finally:
             source.num_users -= 1
@@ -107,6 +111,7 @@ class Sources:
                 source.fell_back_at = monotonic()
                 log.warning("KV from %s comes by %s, as %s", theirs.address, backend, failures[0])
             return kv, pb.Carriage(backend=backend, fallbacks=1 if failures else 0)
+        source.failures.append(failures[-1])
         raise ConnectionError(failures[-1])
 
     async def _link(self, source: _Source, theirs: pb.Endpoint, backend: Backend) -> IncomingLink:

@@ -16,6 +16,7 @@ from twinpool.proto.settings import Security, TransferSettings, WorkerSettings
 from twinpool.workers.check.dock_pair import Source, frame_tokens, pattern
 from twinpool.workers.engine.step import KvSpan
 from twinpool.workers.transfer import sources
+from twinpool.workers.transfer.carriers.by_group import ByGroup
 from twinpool.workers.transfer.dock import Dock
 from twinpool.workers.transfer.intake import Staging
 
@@ -95,6 +96,16 @@ def test_each_rank_gets_its_own_heads(new_docks, backend, from_ranks, to_ranks):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
+def test_what_is_taken_stays_right_while_more_arrives(new_docks, backend):
+    senders, [receiver] = new_docks(backend, 0), new_docks(backend, 1)
+    sent, taken = [put(senders, n, 9, device_for(backend, 0)) for n in range(12)], []
+    for n in range(12):
+        on_loop(fetch(receiver, senders, n, 9))
+        taken.append(receiver.take(KvSpan(0, 0, 9, (), n)).cpu())
+    assert all(map(torch.equal, sent, taken))
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
 def test_transfers_that_cross_all_arrive(new_docks, backend):
     sides = [new_docks(backend, side) for side in (0, 1)]
     sent = {n: put(sides[n % 2], n, 100 * n + 1, device_for(backend, n % 2)) for n in range(24)}
@@ -129,8 +140,8 @@ def test_a_peer_that_is_frozen_or_killed_mid_transfer_costs_only_that_transfer(n
         os.kill(source.process.pid, number)
         for n, each in enumerate(fetches, 1):
             if error := (await each).error:
-                for rest in fetches:
-                    rest.cancel()
+                await asyncio.sleep(0.1)
+                assert all(rest.done() for rest in fetches), "each waits out its own deadlines"
                 return error
             assert_has(receiver, n, pattern(settings, CPU))
         return None
@@ -147,6 +158,16 @@ def test_a_peer_that_is_frozen_or_killed_mid_transfer_costs_only_that_transfer(n
     assert on_loop(fetch(receiver, others, 99, 50)) == pb.Carriage(backend=backend)
     assert_has(receiver, 99, kv)
     assert set(os.listdir("/dev/shm")) <= shared_memory
+
+
+def test_a_receive_that_ends_without_error_but_unfinished_is_not_believed(new_docks, monkeypatch):
+    """As NCCL's does when its group is aborted."""
+    senders, [receiver] = new_docks("gloo", 0), new_docks("gloo", 1)
+    kvs = [put(senders, n, 50) for n in range(2)]
+    on_loop(fetch(receiver, senders, 0, 50))
+    monkeypatch.setattr(ByGroup, "_exchange", lambda self, data: "lost" * self._end.is_sender)
+    assert on_loop(fetch(receiver, senders, 1, 50)).backend == "grpc"
+    assert_has(receiver, 1, kvs[1])
 
 
 @pytest.mark.parametrize("full", [0, 1], ids=["sender", "receiver"])
