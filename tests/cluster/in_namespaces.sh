@@ -5,6 +5,7 @@ set -eu
 cd "$(dirname "$0")/../.."
 prefix="twinpool$$-"
 trap 'for n in 1 2 3 4; do ip netns delete "$prefix$n" 2>/dev/null || true; done' EXIT
+trap 'exit 1' INT TERM
 
 for n in 1 2 3 4; do
     ip netns add "$prefix$n"

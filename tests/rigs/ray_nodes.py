@@ -87,6 +87,7 @@ class RayNodes:
             "SPT_NOENV": "1",  # or Ray writes process titles over the mark
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_USAGE_STATS_REPORT_URL": f"http://127.0.0.1:{self._reports.getsockname()[1]}",
+            "RAY_worker_niceness": "0",
             "RAY_health_check_period_ms": "1000",
         }
         inside = ["ip", "netns", "exec", f"{self._namespaces}{number}"] if self._namespaces else []
