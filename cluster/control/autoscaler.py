@@ -153,9 +153,8 @@ class Autoscaler:
         """Each worker too many is taken from the pool whose others would be the less loaded."""
         while not self._policy.fits(sizes):
             pools = [pool for pool in POOLS if sizes[pool] > self._policy.pools[pool].least]
-            sizes[
-                min(pools, key=lambda pool: self._strain(pool, sizes[pool] - 1, needs[pool]))
-            ] -= 1
+            giver = min(pools, key=lambda pool: self._strain(pool, sizes[pool] - 1, needs[pool]))
+            sizes[giver] -= 1
         return sizes
 
     def _strain(self, pool: Pool, size: int, need: float) -> float:

@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -34,7 +35,9 @@ class Programs:
     def start(self, *command, **variables):
         path = f"{self._folder}:{os.environ['PATH']}"
         environment = {"PATH": path, "CALLS": str(self._calls), "RESTART_PAUSE_S": "0"}
-        return subprocess.Popen(command, env=environment | variables)
+        # A background job inherits an ignored SIGINT, which bash then cannot trap.
+        heed_ctrl_c = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+        return subprocess.Popen(command, env=environment | variables, preexec_fn=heed_ctrl_c)
 
     def calls(self, prefix=""):
         return [line for line in self._calls.read_text().splitlines() if line.startswith(prefix)]
