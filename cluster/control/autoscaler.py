@@ -90,8 +90,7 @@ class Autoscaler:
     def _wake(self, now: float) -> None:
         """Nothing is known of the request but that it waits, so both pools start together."""
         policy = self._policy
-        is_split = policy.disaggregation != "never" and policy.pools["prefill"].most
-        sizes: dict[Pool, int] = {"prefill": 1 if is_split else 0, "decode": 1}
+        sizes: dict[Pool, int] = {"prefill": 1 if policy.may_split else 0, "decode": 1}
         sizes["prefill"] *= policy.fits(sizes)
         for pool, size in sizes.items():
             self._resize(pool, size, "a request waits, and there is no worker", now)

@@ -29,6 +29,11 @@ class Policy:
     num_routers: int = 1
     freeze_timeout_s: float = 20.0
 
+    @property
+    def may_split(self) -> bool:
+        """Prompts may go to the prefill pool, so they are its demand."""
+        return self.disaggregation != "never" and self.pools["prefill"].most > 0
+
     def fits(self, sizes: Mapping[Pool, int]) -> bool:
         gpus = sum(size * self.pools[pool].gpus for pool, size in sizes.items())
         return gpus <= self.max_gpus + 1e-6

@@ -44,12 +44,11 @@ def find_needs(
     sizes: Mapping[Pool, int],
     policy: Policy,
 ) -> dict[Pool, Need]:
-    is_split = policy.disaggregation != "never" and policy.pools["prefill"].most
-    reader: Pool = "prefill" if is_split else "decode"
+    reader: Pool = "prefill" if policy.may_split else "decode"
     prompts = _prefill_need(evidence, capacities[reader], sizes[reader])
-    extra = 0 if is_split else prompts.workers
+    extra = 0 if policy.may_split else prompts.workers
     decode = _decode_need(evidence, capacities["decode"], sizes["decode"], policy, extra)
-    if is_split:
+    if policy.may_split:
         return {"prefill": prompts, "decode": decode}
     reason, figures = f"{prompts.reason}; {decode.reason}", {**prompts.figures, **decode.figures}
     unused = Need(0, "no prompt is sent to it", {})

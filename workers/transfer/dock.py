@@ -22,7 +22,7 @@ from twinpool.workers.engine.step import KvSpan
 from twinpool.workers.transfer.carriers.carrier import LinkEnd
 from twinpool.workers.transfer.link import Want, serve_link
 from twinpool.workers.transfer.side import Parcel, Side, gpu_uuid, hand_to_model, keep_freed_memory
-from twinpool.workers.transfer.sources import GROUP_BACKENDS, Sources
+from twinpool.workers.transfer.sources import GROUP_BACKENDS, Sources, explain
 from twinpool.workers.transfer.wire import METHOD, SERVICE, Wire
 
 _Key = tuple[int, int]  # a transfer's id, and a frame's first token
@@ -131,7 +131,7 @@ class Dock:
             await serve_link(self._new_end(wire, is_sender=True), backend, self._find)
         except Exception as error:  # the receiver will try another backend, and say why
             context.set_code(grpc.StatusCode.ABORTED)
-            context.set_details(" ".join(str(error).split())[:200] or "no answer in time")
+            context.set_details(explain(error))
         finally:
             self._num_groups_served -= is_group
 

@@ -1,6 +1,6 @@
 """A link's own thread and, on a GPU, its own stream, so that no step waits for it.
 
-All that a transfer does with CUDA, outside NCCL, is in this file.
+All of a transfer's CUDA streams and events, outside NCCL's own, are in this file.
 """
 
 import asyncio

@@ -103,7 +103,7 @@ class Sources:
                     source.link.close()
                 raise
             except Exception as error:  # of any backend's making, and none is to end the worker
-                failures.append(f"{backend} failed: {_explain(error)}")
+                failures.append(f"{backend} failed: {explain(error)}")
                 if source.link:
                     source.link.close()
                 continue
@@ -139,7 +139,7 @@ class Sources:
                 del self._sources[address]
 
 
-def _explain(error: Exception) -> str:
+def explain(error: Exception) -> str:
     if isinstance(error, grpc.aio.AioRpcError):
         return error.details() or error.code().name
     return " ".join(str(error).split())[:200] or "no answer in time"
