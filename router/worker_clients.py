@@ -26,7 +26,7 @@ from twinpool.proto import worker_pb2 as pb
 from twinpool.proto.heartbeat import ROUTER_HEARTBEAT_S, RouterHeartbeat
 from twinpool.proto.membership import Membership
 from twinpool.proto.settings import RouterSettings, Security
-from twinpool.proto.streams import credentials, dial, duplex
+from twinpool.proto.streams import credentials, dial, duplex, wait_until_accepted
 from twinpool.proto.worker_pb2_grpc import WorkerStub
 from twinpool.router.dispatch import actions
 from twinpool.router.dispatch.actions import Action, Deliver, Fail
@@ -280,6 +280,7 @@ class WorkerStream:
         self.send(self._hello)
         async with dial(self._address, self._security) as channel:
             call = WorkerStub(channel).Attach(metadata=credentials(self._security))
+            await wait_until_accepted(call)
             await duplex(_one_part_per_pass(call), self._on_report, self._commands, call.write)
 
     def _on_report(self, report: pb.Report) -> None:

@@ -1,9 +1,11 @@
 """Whole KV transfers and live migrations between workers, on each backend and under TLS."""
 
+import asyncio
 import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from unittest.mock import Mock
 
 import grpc
 import pytest
@@ -12,13 +14,19 @@ from tests.rigs.client import wait_for
 from tests.rigs.fake_model import fake_settings, scramble
 from tests.rigs.local_cluster import num_staged, on_loop
 from twinpool.cluster.config.named_files import check_tls
+from twinpool.proto import worker_pb2 as pb
 from twinpool.proto.errors import StartupError
 from twinpool.proto.settings import Security, Tls, TransferSettings
 from twinpool.proto.streams import credentials, dial
 from twinpool.proto.worker_pb2_grpc import WorkerStub
+from twinpool.router import worker_clients
+from twinpool.workers.engine.reports import OpenTransfer
+from twinpool.workers.kv_transfer.transport import Transport
 
 REQUEST = {"prompt": list(range(200)), "max_tokens": 200, "seed": 1, "ignore_eos": True}
 BYTES = "twinpool_kv_transfer_bytes_total"
+REFUSAL = "the cluster secret is missing or wrong"
+RACES = 500  # a write that races with a refusal hides it only now and then
 
 
 def start(new_cluster, backend="auto", security=None, names=("P", "D"), staging_bytes=1 << 20):
@@ -115,6 +123,40 @@ def test_under_tls_all_works_and_the_secret_alone_opens_nothing(new_cluster, exp
 async def attach(address, security):
     async with dial(address, security) as channel:
         return await WorkerStub(channel).Attach(metadata=credentials(security)).code()
+
+
+def test_a_transfer_to_another_cluster_names_the_secret_as_the_cause(new_cluster):
+    address = start(new_cluster, names=["D"]).address_of("D")
+
+    async def refusals():
+        reasons = asyncio.Queue()
+        events = Mock(on_broken=lambda _, reason: reasons.put_nowait(reason))
+        settings = replace(fake_settings(), security=Security("other"))
+        transport, seen = Transport(events, Mock(endpoints=[]), settings), set()
+        for transfer_id in range(RACES):
+            transport.perform(OpenTransfer(transfer_id, address, pb.Offer()))
+            seen.add(await reasons.get())
+        return seen
+
+    assert on_loop(refusals()) == {REFUSAL}
+
+
+def test_a_router_of_another_cluster_logs_the_secret_as_the_cause(new_cluster, caplog, monkeypatch):
+    address = start(new_cluster, names=["D"]).address_of("D")
+    monkeypatch.setattr(worker_clients, "_RECONNECT_S", 0)
+
+    async def attach_repeatedly():
+        ends = asyncio.Queue()
+        events = Mock(on_stream_end=ends.put_nowait)
+        stream = worker_clients.WorkerStream("R", "stranger", address, Security("other"), events)
+        for _ in range(RACES):
+            await ends.get()
+        stream.close()
+
+    with caplog.at_level("DEBUG", worker_clients.log.name):
+        on_loop(attach_repeatedly())
+    lines = {line for line in caplog.messages if "stranger" in line}
+    assert lines == {f"the stream to stranger ended: {REFUSAL}"}
 
 
 @pytest.mark.parametrize("wrong", ["server_name", "key_file", "ca_file", "cert_file"])

@@ -17,7 +17,7 @@ import grpc
 
 from twinpool.proto import worker_pb2 as pb
 from twinpool.proto.settings import Security, WorkerSettings
-from twinpool.proto.streams import accept, credentials, dial, duplex
+from twinpool.proto.streams import accept, credentials, dial, duplex, wait_until_accepted
 from twinpool.proto.worker_pb2_grpc import WorkerStub
 from twinpool.workers.engine.reports import (
     CloseTransfer,
@@ -184,11 +184,14 @@ class Transport:
         self, transfer_id: int, address: str, messages: asyncio.Queue[pb.TransferMessage]
     ) -> None:
         channel = self.channels.to(address)
+        is_connected = channel.get_state() == grpc.ChannelConnectivity.READY
         call = WorkerStub(channel).Transfer(metadata=credentials(self._security))
         try:
+            if not is_connected:  # a refusal discards the channel, so later calls need not wait
+                await wait_until_accepted(call)
             await duplex(call, partial(self._on_ack, transfer_id), messages, call.write)
             reason = "the receiver closed the stream"
-        except grpc.aio.AioRpcError as error:
+        except (grpc.aio.AioRpcError, ConnectionError) as error:
             reason = describe_error(error)
             self.channels.discard(address, channel)
         finally:
