@@ -6,7 +6,7 @@ import pytest
 from llvmlite import binding, ir
 from numba import types
 
-from twinpool.workers.kernels.cpu import grouped, matmul
+from twinpool.workers.kernels.cpu import formats, grouped, matmul
 
 AVX512 = "x86_64-unknown-linux-gnu", "skylake-avx512", "avx512bw", (12, 31)
 AVX2 = "x86_64-unknown-linux-gnu", "haswell", "avx2", (6, 7)
@@ -19,6 +19,7 @@ def assembly(monkeypatch, target, loop, parameters):
     monkeypatch.setattr(matmul, "TILE_ROWS", rows)
     monkeypatch.setattr(matmul, "MAX_VECTORS", vectors)
     monkeypatch.setattr(grouped, "HOST_FEATURES", {feature})
+    monkeypatch.setattr(formats, "HOST_FEATURES", {feature})
     module = ir.Module()
     function = ir.Function(module, ir.FunctionType(ir.VoidType(), parameters), "multiply")
     builder = ir.IRBuilder(function.append_basic_block())
@@ -36,16 +37,27 @@ def assembly(monkeypatch, target, loop, parameters):
     [
         (AVX512, types.int16, r"vfmadd\w+ps.*zmm"),
         (AVX512, types.int8, r"vpmaddwd.*zmm"),
+        (AVX2, types.int16, r"vfmadd\w+ps.*ymm"),
         (NEON, types.int16, r"fmla\s+v\d+\.4s"),
         (NEON, types.int8, r"sm[lu][al]l2?\s+v\d+\.4s"),
     ],
 )
 def test_matmuls_use_the_processors_whole_width(monkeypatch, target, kind, instruction):
-    panels, rows = ir.IntType(kind.bitwidth).as_pointer(), target[-1][0]
-    loop = matmul.Matmul(matmul.arithmetic_of(kind), 2, False)
-    parameters = [FLOATS, SIZE, FLOATS, SIZE, SIZE, panels, SIZE, panels, SIZE]
-    code = assembly(monkeypatch, target, loop, parameters)
+    code, rows = pair_assembly(monkeypatch, target, kind), target[-1][0]
     assert len(re.findall(instruction, code)) >= rows * (rows + 1)  # for each row of each tile
+
+
+def test_avx512_upcasts_bf16_with_one_shuffle(monkeypatch):
+    code = pair_assembly(monkeypatch, AVX512, types.int16)
+    assert len(re.findall(r"vpshufb.*zmm", code)) == 2 * matmul.TILE_ROWS  # each tile's two panels
+    assert not re.search(r"vperm|vinsert|vpslld", code)
+
+
+def pair_assembly(monkeypatch, target, kind):
+    panels = ir.ArrayType(ir.IntType(kind.bitwidth).as_pointer(), 2)
+    loop = matmul.Matmul(matmul.arithmetic_of(kind), False)
+    parameters = [FLOATS, SIZE, FLOATS, SIZE, SIZE, panels, SIZE, panels]
+    return assembly(monkeypatch, target, loop, parameters)
 
 
 @pytest.mark.parametrize(

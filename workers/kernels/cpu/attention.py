@@ -21,7 +21,7 @@ from numpy.typing import NDArray
 from twinpool.workers.kernels.batch import PAGE_SIZE
 from twinpool.workers.kernels.cpu.formats import unit
 from twinpool.workers.kernels.cpu.jit import F32, I64, Kernel, Stored, subroutine
-from twinpool.workers.kernels.cpu.matmul import TILE_ROWS, matmul
+from twinpool.workers.kernels.cpu.matmul import TILE_ROWS, multiply, multiply_add
 from twinpool.workers.kernels.cpu.vector import (
     INT32,
     LANES,
@@ -44,11 +44,9 @@ from twinpool.workers.kernels.cpu.vector import (
 TILE_TOKENS = TILE_ROWS  # so that a full tile is whole matmul tiles, for any size of group
 _SPAN = 256
 _SCORES_STRIDE = _SPAN + LANES  # not a power of two, which would crowd rows into one cache set
+_PANEL_SIZE = PAGE_SIZE * LANES  # of values
 _LOWEST = -3e38  # finite, so that a span that a row cannot see changes nothing
 _PREFETCH_AHEAD = 2 * PAGE_SIZE  # positions
-
-_multiply = matmul()
-_multiply_add = matmul(accumulate=True)
 
 
 @Kernel
@@ -190,13 +188,22 @@ def _page(tile: _Tile, cache: Stored, position: int) -> Stored:
 
 
 @subroutine
+def _two_pages(tile: _Tile, cache: Stored, position: int) -> tuple[Stored, Stored]:
+    return _page(tile, cache, position), _page(tile, cache, position + PAGE_SIZE)
+
+
+@subroutine
 def _score(tile: _Tile, keys: Stored, start: int, first: int, stop: int) -> None:
-    """Compute scores for whole pages. Those of slots that a row may not see are dropped later."""
+    """Compute scores for two whole pages at a time, which then share each load of a query.
+
+    Those of slots that a row may not see are dropped later. A row has room for one page too many.
+    """
     queries, stride, k = tile.queries, tile.padded_dim, tile.head_dim
-    for position in range(first - first % PAGE_SIZE, stop, PAGE_SIZE):
-        page, upcoming = _page(tile, keys, position), _page(tile, keys, position + _PREFETCH_AHEAD)
+    for position in range(first - first % PAGE_SIZE, stop, 2 * PAGE_SIZE):
+        pages = _two_pages(tile, keys, position)
+        upcoming = _two_pages(tile, keys, position + _PREFETCH_AHEAD)
         scores = tile.scores + (position - start)
-        _multiply(scores, _SCORES_STRIDE, queries, stride, tile.rows, page, k, upcoming)
+        multiply(scores, _SCORES_STRIDE, queries, stride, tile.rows, pages, k, upcoming)
 
 
 @subroutine
@@ -258,10 +265,14 @@ def _add_values(
         page = _page(tile, values, position)
         page = (_as_values(tile, page) if is_latent else page) + offset * LANES
         ahead = _page(tile, values, position + _PREFETCH_AHEAD)
-        for dim in range(0, stride, LANES):
-            sums = tile.sums + first_row * stride + dim
+        for dim in range(0, stride, 2 * LANES):
+            operands = tile.sums + first_row * stride + dim, stride, weights, _SCORES_STRIDE, rows
             panel, upcoming = page + dim * PAGE_SIZE, ahead + dim * PAGE_SIZE
-            _multiply_add(sums, stride, weights, _SCORES_STRIDE, rows, panel, count, upcoming)
+            if dim + LANES < stride:
+                pair = panel, panel + _PANEL_SIZE
+                multiply_add(*operands, pair, count, (upcoming, upcoming + _PANEL_SIZE))
+            else:
+                multiply_add(*operands, (panel,), count, (upcoming,))
         position += count
 
 
@@ -269,7 +280,7 @@ def _add_values(
 def _as_values(tile: _Tile, keys: Stored) -> Stored:
     """A copy of a page of keys, in the layout of values."""
     copy = cast_like(keys, tile.transposed)
-    for at in range(0, tile.padded_dim * PAGE_SIZE, LANES * PAGE_SIZE):
+    for at in range(0, tile.padded_dim * PAGE_SIZE, _PANEL_SIZE):
         _transpose(copy + at, keys + at)
     return copy
 

@@ -12,6 +12,7 @@ from numba import from_dtype, types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from twinpool.workers.kernels.cpu.jit import HOST_FEATURES
 from twinpool.workers.kernels.cpu.vector import (
     FLOATS,
     INT32,
@@ -45,8 +46,24 @@ def _upcast_bf16(builder: Any, pointer: Any) -> Any:
     """Lanes `i` and `i + 8` share a 32-bit word, so a shift upcasts one and a mask the other."""
     kind = ir.VectorType(INT32, LANES // 2)
     words = emit_load(builder, pointer, kind)
+    if "avx512bw" in HOST_FEATURES:
+        return _shuffle_bf16(builder, words)
     low, high = builder.shl(words, filled(kind, 16)), builder.and_(words, filled(kind, -1 << 16))
     return builder.bitcast(emit_shuffle(builder, low, high, list(range(LANES))), FLOATS)
+
+
+def _shuffle_bf16(builder: Any, words: Any) -> Any:
+    """The same upcast as one byte shuffle, which leaves the vector units more time to multiply.
+
+    LLVM compiles a portable shuffle to a slower one. Indices count within each 16 bytes.
+    """
+    kind, zero = ir.VectorType(ir.IntType(8), 4 * LANES), -128
+    twice = emit_shuffle(builder, words, words, [*range(LANES // 2)] * 2)
+    starts = [lane % 4 * 4 + lane // 8 * 2 for lane in range(LANES)]
+    indices = kind([byte for start in starts for byte in (zero, zero, start, start + 1)])
+    signature, name = ir.FunctionType(kind, [kind] * 2), "llvm.x86.avx512.pshuf.b.512"
+    shuffle = cgutils.get_or_insert_function(builder.module, signature, name)
+    return builder.bitcast(builder.call(shuffle, [builder.bitcast(twice, kind), indices]), FLOATS)
 
 
 def _e4m3_as_fp16(builder: Any, pointer: Any) -> Any:

@@ -8,7 +8,7 @@ import math
 
 from twinpool.workers.kernels.batch import PAGE_SIZE
 from twinpool.workers.kernels.cpu.jit import F32, I64, Kernel, Stored
-from twinpool.workers.kernels.cpu.matmul import matmul
+from twinpool.workers.kernels.cpu.matmul import multiply
 from twinpool.workers.kernels.cpu.sampler import top_k
 from twinpool.workers.kernels.cpu.vector import (
     LANES,
@@ -22,8 +22,6 @@ from twinpool.workers.kernels.cpu.vector import (
 )
 
 _PREFETCH_AHEAD = 2  # pages
-
-_multiply = matmul()
 
 
 def scratch_bytes(num_heads: int, max_len: int) -> int:
@@ -60,8 +58,8 @@ def select_tokens(
     for index in range(num_pages):
         page = keys + table[index] * page_size
         upcoming = keys + table[min(index + _PREFETCH_AHEAD, num_pages - 1)] * page_size
-        _multiply(
-            dots, LANES, queries + row * stride, head_dim, num_heads, page, head_dim, upcoming
+        multiply(
+            dots, LANES, queries + row * stride, head_dim, num_heads, (page,), head_dim, (upcoming,)
         )
         total, highest = splat(0), splat(math.inf)
         for head in range(num_heads):

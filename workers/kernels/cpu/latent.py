@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from twinpool.workers.kernels.cpu.jit import F32, Kernel, Stored
-from twinpool.workers.kernels.cpu.matmul import multiply_pair
+from twinpool.workers.kernels.cpu.linear import multiply_pair
 from twinpool.workers.kernels.cpu.packing import PAIR_WIDTH, PackedMatrix, Packer
 
 BAND_ROWS = 48
@@ -47,8 +47,7 @@ def multiply_heads(
     apart = num_heads * half
     for column in range(0, n, PAIR_WIDTH):
         weights = panels + head * half + column // 2 * k
-        upcoming = weights + _PREFETCH_AHEAD
-        multiply_pair(sums, PAIR_WIDTH, source, x_stride, rows, weights, k, upcoming, apart)
+        multiply_pair(sums, PAIR_WIDTH, source, x_stride, rows, weights, k, _PREFETCH_AHEAD, apart)
         for row in range(rows):
             for at in range(min(PAIR_WIDTH, n - column)):
                 target[row * out_stride + column + at] = sums[row * PAIR_WIDTH + at]

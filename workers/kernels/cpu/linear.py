@@ -9,7 +9,7 @@ import math
 from twinpool.workers.kernels.cpu import grouped
 from twinpool.workers.kernels.cpu.formats import as_bytes, at_address, is_four_bit, upcast
 from twinpool.workers.kernels.cpu.jit import F32, I64, Kernel, Stored, subroutine
-from twinpool.workers.kernels.cpu.matmul import TILE_ROWS, multiply_pair
+from twinpool.workers.kernels.cpu.matmul import TILE_ROWS, multiply
 from twinpool.workers.kernels.cpu.packing import PAIR_WIDTH, PackedMatrix
 from twinpool.workers.kernels.cpu.program import Value
 from twinpool.workers.kernels.cpu.vector import (
@@ -75,8 +75,8 @@ def linear(
     panel_stride = num_pairs * LANES * k
     for first in range(start, end, BAND_ROWS):
         band, rows = x + first * x_stride, min(BAND_ROWS, end - first)
-        upcoming = weights + prefetch_bytes(rows) // (2 if is_null(scales) else 1)
-        multiply_pair(sums, PAIR_WIDTH, band, x_stride, rows, weights, k, upcoming, panel_stride)
+        ahead = prefetch_bytes(rows) // (2 if is_null(scales) else 1)
+        multiply_pair(sums, PAIR_WIDTH, band, x_stride, rows, weights, k, ahead, panel_stride)
         rounded = at_address(sums, 0) if is_null(scales) else band
         target = out, out_stride, residual, first, rows, pair
         _finish(sums, *target, matrix, rounded, x_stride, activation, limit)
@@ -117,6 +117,22 @@ def grouped_linear(
         rounded = band if is_four_bit(weights) else at_address(sums, 0)
         target = out, out_stride, residual, first, rows, pair
         _finish(sums, *target, matrix, rounded, x_stride, activation, limit)
+
+
+@subroutine
+def multiply_pair(
+    out: F32,
+    out_stride: int,
+    x: F32,
+    x_stride: int,
+    num_rows: int,
+    panel: Stored,
+    k: int,
+    ahead: int,  # how many values ahead to prefetch
+    panel_stride: int,  # from the pair's first panel to its second
+) -> None:
+    panels = panel, panel + panel_stride
+    multiply(out, out_stride, x, x_stride, num_rows, panels, k, (panel + ahead, panels[1] + ahead))
 
 
 @subroutine

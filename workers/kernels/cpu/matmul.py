@@ -43,10 +43,9 @@ class _Operands(NamedTuple):
     x: Any
     x_stride: Any
     num_rows: Any
-    panels: Any
+    panels: Any  # a tuple of pointers, whose outputs lie side by side
     k: Any
-    upcoming: Any  # laid out like `panels`, and fetched from memory meanwhile
-    panel_stride: Any = _INT64(0)  # from a pair's first panel to its second
+    upcoming: Any  # as many more, which are fetched from memory meanwhile
 
 
 class _Arithmetic(NamedTuple):
@@ -71,11 +70,11 @@ def emit_multiply_add(builder: Any, x: Any, weights: Any, sums: Any) -> Any:
 @dataclass(frozen=True)
 class Matmul:
     arithmetic: _Arithmetic
-    num_panels: int
     accumulate: bool
 
     def emit(self, builder: Any, *arguments: Any) -> None:
         operands = _Operands(*arguments)
+        num_panels = operands.panels.type.count
         rows = cgutils.for_range_slice(builder, _INT64(0), operands.num_rows, _INT64(TILE_ROWS))
         with rows as (first, _):
             tile = operands._replace(
@@ -90,9 +89,9 @@ class Matmul:
                 builder.position_at_end(case)
                 # Few rows take several panels at once, to keep enough sums in flight.
                 # A panel holds a vector of sums for each row, and one of weights.
-                at_once = min(self.num_panels, MAX_VECTORS // (num_rows + 1))
-                for start in range(0, self.num_panels, at_once):
-                    panels = range(start, min(start + at_once, self.num_panels))
+                at_once = min(num_panels, MAX_VECTORS // (num_rows + 1))
+                for start in range(0, num_panels, at_once):
+                    panels = range(start, min(start + at_once, num_panels))
                     self._emit_tile(builder, tile, range(num_rows), panels)
                 builder.branch(done)
             builder.position_at_end(done)
@@ -115,8 +114,9 @@ class Matmul:
             offset = builder.mul(loop.index, _INT64(k_per_step * LANES))
             weights = {}
             for panel in panels:
-                emit_prefetch(builder, at(tile.upcoming, panel, tile.panel_stride, offset))
-                pointer = at(tile.panels, panel, tile.panel_stride, offset)
+                upcoming = builder.extract_value(tile.upcoming, panel)
+                emit_prefetch(builder, builder.gep(upcoming, [offset]))
+                pointer = builder.gep(builder.extract_value(tile.panels, panel), [offset])
                 weights[panel] = emit_load_step(builder, pointer)
             for row in rows:
                 x = emit_load(builder, at(tile.x, row, tile.x_stride, loop.index), kind.element)
@@ -144,8 +144,8 @@ def prefetch(_: Any, pointer: Any) -> Definition:
     return define(types.void(pointer), emit_prefetch)
 
 
-def matmul(accumulate: bool = False) -> Any:
-    """An intrinsic for `out = x @ panel`, or `out += ...`, whose arguments are `_Operands`."""
+def _matmul(accumulate: bool) -> Any:
+    """An intrinsic for `out = x @ panels`, or `out += ...`, whose arguments are `_Operands`."""
     floats, size = types.CPointer(types.float32), types.int64
 
     def multiply(
@@ -159,26 +159,10 @@ def matmul(accumulate: bool = False) -> Any:
         k: Any,
         upcoming: Any,
     ) -> Definition:
-        signature = types.void(floats, size, floats, size, size, panels, size, panels)
-        return define(signature, Matmul(arithmetic_of(panels.dtype), 1, accumulate).emit)
+        signature = types.void(floats, size, x, size, size, panels, size, panels)
+        return define(signature, Matmul(arithmetic_of(panels.dtype.dtype), accumulate).emit)
 
     return intrinsic(multiply)
 
 
-@intrinsic
-def multiply_pair(
-    _: Any,
-    out: Any,
-    out_stride: Any,
-    x: Any,
-    x_stride: Any,
-    num_rows: Any,
-    panels: Any,
-    k: Any,
-    upcoming: Any,
-    panel_stride: Any,
-) -> Definition:
-    """`out = x @ panels`, for the two panels of a pair."""
-    size = types.int64
-    signature = types.void(out, size, x, size, size, panels, size, panels, size)
-    return define(signature, Matmul(arithmetic_of(panels.dtype), 2, accumulate=False).emit)
+multiply, multiply_add = _matmul(accumulate=False), _matmul(accumulate=True)

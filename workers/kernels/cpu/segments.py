@@ -11,9 +11,9 @@ from twinpool.workers.kernels.cpu.linear import (
     PANELS,
     K,
     matrix_and_rows,
+    multiply_pair,
     prefetch_bytes,
 )
-from twinpool.workers.kernels.cpu.matmul import multiply_pair
 from twinpool.workers.kernels.cpu.packing import PAIR_WIDTH
 from twinpool.workers.kernels.cpu.vector import LANES, is_null, load, store
 
@@ -47,7 +47,7 @@ def linear(
         for segment in range(num_segments):
             target, source = out + corner + segment * PAIR_WIDTH, x + first * x_stride + segment * k
             own = panels + segment * k * LANES
-            multiply_pair(target, out_stride, source, x_stride, rows, own, k, own + ahead, apart)
+            multiply_pair(target, out_stride, source, x_stride, rows, own, k, ahead, apart)
         for row in range(corner, corner + rows * out_stride, out_stride):
             if not is_null(bias):
                 for at in range(0, PAIR_WIDTH, LANES):
