@@ -270,6 +270,8 @@ class WorkerStream:
                 await self._attach()
             except grpc.aio.AioRpcError as error:
                 log.debug("the stream to %s ended: %s", self._worker_id, error.details())
+            except ConnectionError as error:
+                log.debug("the stream to %s ended: %s", self._worker_id, error)
             except Exception:
                 log.exception("a report from %s could not be handled", self._worker_id)
             self._events.on_stream_end(self._worker_id)

@@ -17,8 +17,8 @@ from twinpool.cluster.config.named_files import check_tls
 from twinpool.proto import worker_pb2 as pb
 from twinpool.proto.errors import StartupError
 from twinpool.proto.settings import Security, Tls, TransferSettings
-from twinpool.proto.streams import credentials, dial
-from twinpool.proto.worker_pb2_grpc import WorkerStub
+from twinpool.proto.streams import accept, credentials, dial
+from twinpool.proto.worker_pb2_grpc import WorkerStub, add_WorkerServicer_to_server
 from twinpool.router import worker_clients
 from twinpool.workers.engine.reports import OpenTransfer
 from twinpool.workers.kv_transfer.transport import Transport
@@ -139,6 +139,32 @@ def test_a_transfer_to_another_cluster_names_the_secret_as_the_cause(new_cluster
         return seen
 
     assert on_loop(refusals()) == {REFUSAL}
+
+
+def test_only_a_channel_that_has_been_accepted_carries_an_offer_at_once():
+    async def offers_sent_early():
+        was_early = asyncio.Queue()
+
+        async def transfer(messages, context):
+            offer = asyncio.ensure_future(anext(messages))
+            early, _ = await asyncio.wait([offer], timeout=1)
+            await accept(context)
+            await offer
+            was_early.put_nowait(bool(early))
+
+        server = grpc.aio.server()
+        add_WorkerServicer_to_server(Mock(Transfer=transfer), server)
+        address = f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
+        await server.start()
+        transport, seen = Transport(Mock(), Mock(endpoints=[]), fake_settings()), []
+        await transport.channels.to(address).channel_ready()  # connected, but not yet accepted
+        for transfer_id in range(2):
+            transport.perform(OpenTransfer(transfer_id, address, pb.Offer()))
+            seen.append(await was_early.get())
+        await server.stop(None)
+        return seen
+
+    assert on_loop(offers_sent_early()) == [False, True]
 
 
 def test_a_router_of_another_cluster_logs_the_secret_as_the_cause(new_cluster, caplog, monkeypatch):

@@ -12,6 +12,7 @@ from collections.abc import AsyncIterator, Callable, Coroutine
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Protocol
+from weakref import WeakSet
 
 import grpc
 
@@ -108,6 +109,7 @@ class Transport:
             settings.staging_tokens + settings.staging_states * settings.state_tokens
         )
         self.channels = PeerChannels(settings.security)
+        self._accepted_channels: WeakSet[grpc.aio.Channel] = WeakSet()
         self._outgoing: dict[int, _Outgoing] = {}
         self._incoming: dict[int, _Incoming] = {}
         self._background_tasks: set[asyncio.Task[None]] = set()
@@ -184,11 +186,11 @@ class Transport:
         self, transfer_id: int, address: str, messages: asyncio.Queue[pb.TransferMessage]
     ) -> None:
         channel = self.channels.to(address)
-        is_connected = channel.get_state() == grpc.ChannelConnectivity.READY
         call = WorkerStub(channel).Transfer(metadata=credentials(self._security))
         try:
-            if not is_connected:  # a refusal discards the channel, so later calls need not wait
+            if channel not in self._accepted_channels:  # later transfers save the round trip
                 await wait_until_accepted(call)
+                self._accepted_channels.add(channel)
             await duplex(call, partial(self._on_ack, transfer_id), messages, call.write)
             reason = "the receiver closed the stream"
         except (grpc.aio.AioRpcError, ConnectionError) as error:
