@@ -43,7 +43,9 @@ from twinpool.workers.kernels.cpu.vector import (
 
 TILE_TOKENS = TILE_ROWS  # so that a full tile is whole matmul tiles, for any size of group
 _SPAN = 256
-_SCORES_STRIDE = _SPAN + LANES  # not a power of two, which would crowd rows into one cache set
+# Scores are computed for pairs of pages, so they may end one page past the span. That page also
+# keeps the stride from being a power of two, which would crowd rows into one cache set.
+_SCORES_STRIDE = _SPAN + PAGE_SIZE
 _PANEL_SIZE = PAGE_SIZE * LANES  # of values
 _LOWEST = -3e38  # finite, so that a span that a row cannot see changes nothing
 _PREFETCH_AHEAD = 2 * PAGE_SIZE  # positions
@@ -194,9 +196,9 @@ def _two_pages(tile: _Tile, cache: Stored, position: int) -> tuple[Stored, Store
 
 @subroutine
 def _score(tile: _Tile, keys: Stored, start: int, first: int, stop: int) -> None:
-    """Compute scores for two whole pages at a time, which then share each load of a query.
+    """Compute scores for pairs of whole pages, which share a query's loads if registers allow.
 
-    Those of slots that a row may not see are dropped later. A row has room for one page too many.
+    The scores of slots that a row may not see are dropped later.
     """
     queries, stride, k = tile.queries, tile.padded_dim, tile.head_dim
     for position in range(first - first % PAGE_SIZE, stop, 2 * PAGE_SIZE):

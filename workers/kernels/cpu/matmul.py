@@ -105,7 +105,7 @@ class Matmul:
             for row in rows
             for panel in panels
         }
-        kind, k_per_step, emit_load_step, multiply_add = self.arithmetic
+        kind, k_per_step, emit_load_step, emit_step = self.arithmetic
         sums = {key: cgutils.alloca_once(builder, kind) for key in outs}
         for key, out in outs.items():
             builder.store(emit_load(builder, out) if self.accumulate else kind(None), sums[key])
@@ -122,7 +122,7 @@ class Matmul:
                 x = emit_load(builder, at(tile.x, row, tile.x_stride, loop.index), kind.element)
                 for panel in panels:
                     total = builder.load(sums[row, panel])
-                    total = multiply_add(builder, x, weights[panel], total)
+                    total = emit_step(builder, x, weights[panel], total)
                     builder.store(total, sums[row, panel])
 
         for key, out in outs.items():
