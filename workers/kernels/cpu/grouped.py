@@ -6,9 +6,16 @@ order of K, and the groups are scaled and added in order, so a row's bits do not
 The two panels of a pair are interleaved, so that memory is read in one stream. A step of a panel is
 16 FP8 values of one column, or 16 words that each hold the 4-bit codes of eight columns. A code is
 looked up in a table of small integers, so int4 and fp4 share the integer arithmetic of int8.
+
+Without AVX-512, the registers cannot hold a step's unpacked codes beside the sums of many rows.
+There, a band of many rows first unpacks its pair into scratch memory, once for all of its tiles.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from enum import Enum, auto
+from functools import partial
 from typing import Any, NamedTuple
 
 from llvmlite import ir
@@ -50,6 +57,9 @@ _PANEL_SCALE_BYTES = (32, 32, 16, 16, 64, 4)
 # `expand_groups` writes two vectors of scales for a group, and then two of zero points.
 GROUP_WORDS = 4 * LANES
 COLUMNS_PER_WORD = 8
+_VECTORS_PER_STEP = COLUMNS_PER_WORD // 2  # that a panel's step of 4-bit codes unpacks to
+_UNPACKS_AHEAD = "avx512f" not in HOST_FEATURES
+_MAX_ROWS_IN_REGISTERS = 2  # where more rows unpack ahead
 
 # By the processor's feature: the instruction that looks bytes up in a table of 16, and its width.
 _LOOKUPS = {
@@ -74,21 +84,48 @@ class _Operands(NamedTuple):
     groups: Any  # from `expand_groups`
     table: Any  # bytes: each code's value plus a zero point, then that zero point for each lane
     upcoming: Any  # laid out like `panels`, and fetched from memory meanwhile
+    unpacked: Any  # scratch memory, of `unpacked_bytes`
+
+
+class _Weights(Enum):
+    """What a step of a panel holds."""
+
+    FP8 = auto()
+    FOUR_BITS = auto()
+    UNPACKED = auto()  # one vector from `_emit_unpack`
+
+
+def unpacked_bytes(num_steps: int) -> int:
+    """The scratch memory that a pair of 4-bit panels needs."""
+    return 4 * 2 * LANES * _VECTORS_PER_STEP * num_steps if _UNPACKS_AHEAD else 0
+
+
+def emit_multiply(is_four_bit: bool, builder: Any, *arguments: Any) -> None:
+    operands = _Operands(*arguments)
+    if not (is_four_bit and _UNPACKS_AHEAD):
+        # Unpacking 4 bits takes a third of the registers.
+        max_rows = matmul.TILE_ROWS * 2 // 3 if is_four_bit else matmul.TILE_ROWS
+        weights = _Weights.FOUR_BITS if is_four_bit else _Weights.FP8
+        _GroupedMatmul(weights, max_rows).emit(builder, operands)
+        return
+    has_few_rows = builder.icmp_signed("<=", operands.num_rows, _INT64(_MAX_ROWS_IN_REGISTERS))
+    with builder.if_else(has_few_rows) as (few_rows, many_rows):
+        with few_rows:
+            _GroupedMatmul(_Weights.FOUR_BITS, _MAX_ROWS_IN_REGISTERS).emit(builder, operands)
+        with many_rows:
+            unpacked = _emit_unpack_pair(builder, operands)
+            _GroupedMatmul(_Weights.UNPACKED, matmul.TILE_ROWS).emit(builder, unpacked)
 
 
 @dataclass(frozen=True)
-class GroupedMatmul:
-    is_four_bit: bool
+class _GroupedMatmul:
+    weights: _Weights
+    max_rows: int  # of a tile
 
-    @property
-    def tile_sizes(self) -> list[int]:
-        """Only a few, as a step's code is long. Unpacking 4 bits takes a third of the registers."""
-        most = matmul.TILE_ROWS * 2 // 3 if self.is_four_bit else matmul.TILE_ROWS
-        return sorted({most, 4, 3, 2, 1}, reverse=True)
-
-    def emit(self, builder: Any, *arguments: Any) -> None:
-        operands, first = _Operands(*arguments), _INT64(0)
-        for size in self.tile_sizes:
+    def emit(self, builder: Any, operands: _Operands) -> None:
+        first, is_four_bit = _INT64(0), self.weights is _Weights.FOUR_BITS
+        # There are only a few sizes of tile, as a step's code is long.
+        for size in (self.max_rows, *range(min(4, self.max_rows - 1), 0, -1)):
             last = builder.sub(operands.num_rows, _INT64(size - 1))
             with cgutils.for_range_slice(builder, first, last, _INT64(size)) as (row, _):
                 tile = operands._replace(
@@ -96,7 +133,7 @@ class GroupedMatmul:
                     x=builder.gep(operands.x, [builder.mul(row, operands.x_stride)]),
                 )
                 # Both panels at once, if their sums and their weights fit in registers.
-                together = 2 * (size + 1 + self.is_four_bit) <= matmul.MAX_VECTORS
+                together = 2 * (size + 1 + is_four_bit) <= matmul.MAX_VECTORS
                 for panels in [(0, 1)] if together else [(0,), (1,)]:
                     self._emit_tile(builder, tile, range(size), panels)
             left = builder.urem(builder.sub(operands.num_rows, first), _INT64(size))
@@ -105,37 +142,32 @@ class GroupedMatmul:
     def _emit_tile(
         self, builder: Any, tile: _Operands, rows: range, panels: tuple[int, ...]
     ) -> None:
-        def at(pointer: Any, index: Any, stride: int, offset: int = 0) -> Any:
-            start = builder.gep(pointer, [builder.mul(index, _INT64(stride))])
-            return builder.gep(start, [_INT64(offset)])
-
-        kind = integers.SUMS if self.is_four_bit else FLOATS
-        multiply_add = integers.emit_multiply_add if self.is_four_bit else matmul.emit_multiply_add
-        words_per_step = COLUMNS_PER_WORD // 2 if self.is_four_bit else 1  # of a row of `x`
+        at, is_four_bit = partial(_emit_at, builder), self.weights is _Weights.FOUR_BITS
+        is_fp8 = self.weights is _Weights.FP8
+        kind = FLOATS if is_fp8 else integers.SUMS
+        multiply_add = matmul.emit_multiply_add if is_fp8 else integers.emit_multiply_add
+        words_per_step = _VECTORS_PER_STEP if is_four_bit else 1  # of a row of `x`
         outs = {(r, p): at(tile.out, _INT64(2 * r + p), LANES) for r in rows for p in panels}
         sums = {key: cgutils.alloca_once(builder, kind) for key in outs}
         xs = [at(tile.x, tile.x_stride, row) for row in rows]
-        table = emit_load(builder, tile.table, _LANE_BYTES) if self.is_four_bit else None
+        table = emit_load(builder, tile.table, _LANE_BYTES) if is_four_bit else None
         for out in outs.values():
             emit_store(builder, out, FLOATS(None))
 
-        groups = cgutils.for_range_slice(builder, _INT64(0), tile.num_steps, tile.steps_per_group)
-        with groups as (start, group):
-            stop = builder.add(start, tile.steps_per_group)
-            is_last = builder.icmp_signed(">", stop, tile.num_steps)
-            stop = builder.select(is_last, tile.num_steps, stop)
+        with _for_each_group(builder, tile) as (group, start, stop):
             for total in sums.values():
                 builder.store(kind(None), total)
             with cgutils.for_range_slice(builder, start, stop, _INT64(1)) as (step, _):
                 weights = {}
                 for panel in panels:
-                    matmul.emit_prefetch(builder, at(tile.upcoming, step, 2 * LANES, panel * LANES))
-                    stored = at(tile.panels, step, 2 * LANES, panel * LANES)
-                    if self.is_four_bit:
-                        zeros = at(tile.groups, group, GROUP_WORDS, (2 + panel) * LANES)
-                        weights[panel] = _emit_unpack(builder, stored, table, zeros)
-                    else:
+                    if is_four_bit:
+                        weights[panel] = _emit_unpack(builder, tile, table, group, step, panel)
+                    elif is_fp8:
+                        stored = _emit_fetch_step(builder, tile, step, panel)
                         weights[panel] = [emit_upcast_finite_e4m3(builder, stored)]
+                    else:
+                        stored = at(tile.panels, step, 2 * LANES, panel * LANES)
+                        weights[panel] = [emit_load(builder, stored, _SHORTS)]
                 for word in range(words_per_step):
                     for row in rows:
                         source = at(xs[row], step, words_per_step, word)
@@ -146,14 +178,58 @@ class GroupedMatmul:
                             builder.store(total, sums[row, panel])
             for (row, panel), out in outs.items():
                 total = builder.load(sums[row, panel])
-                total = builder.sitofp(total, FLOATS) if self.is_four_bit else total
+                total = total if is_fp8 else builder.sitofp(total, FLOATS)
                 scales = emit_load(builder, at(tile.groups, group, GROUP_WORDS, panel * LANES))
                 emit_store(builder, out, emit_fma(builder, total, scales, emit_load(builder, out)))
 
 
-def _emit_unpack(builder: Any, pointer: Any, table: Any, zeros: Any) -> list[Any]:
+def _emit_at(builder: Any, pointer: Any, index: Any, stride: int, offset: int = 0) -> Any:
+    start = builder.gep(pointer, [builder.mul(index, _INT64(stride))])
+    return builder.gep(start, [_INT64(offset)])
+
+
+@contextmanager
+def _for_each_group(builder: Any, operands: _Operands) -> Iterator[tuple[Any, Any, Any]]:
+    """Emits a loop, and yields the group with the start and the end of its steps."""
+    total, per_group = operands.num_steps, operands.steps_per_group
+    with cgutils.for_range_slice(builder, _INT64(0), total, per_group) as (start, group):
+        stop = builder.add(start, per_group)
+        yield group, start, builder.select(builder.icmp_signed(">", stop, total), total, stop)
+
+
+def _emit_fetch_step(builder: Any, operands: _Operands, step: Any, panel: int) -> Any:
+    """The address of a panel's step. The same step of `upcoming` is prefetched."""
+    place = step, 2 * LANES, panel * LANES
+    matmul.emit_prefetch(builder, _emit_at(builder, operands.upcoming, *place))
+    return _emit_at(builder, operands.panels, *place)
+
+
+def _emit_unpack_pair(builder: Any, operands: _Operands) -> _Operands:
+    """Fill `unpacked`, and return the operands that multiply by it."""
+    table = emit_load(builder, operands.table, _LANE_BYTES)
+    with (
+        _for_each_group(builder, operands) as (group, start, stop),
+        cgutils.for_range_slice(builder, start, stop, _INT64(1)) as (step, _),
+    ):
+        for panel in (0, 1):
+            vectors = _emit_unpack(builder, operands, table, group, step, panel)
+            for index, vector in enumerate(vectors):
+                place = step, _VECTORS_PER_STEP * 2 * LANES, (2 * index + panel) * LANES
+                emit_store(builder, _emit_at(builder, operands.unpacked, *place), vector)
+    return operands._replace(
+        panels=operands.unpacked,
+        num_steps=builder.mul(operands.num_steps, _INT64(_VECTORS_PER_STEP)),
+        steps_per_group=builder.mul(operands.steps_per_group, _INT64(_VECTORS_PER_STEP)),
+    )
+
+
+def _emit_unpack(
+    builder: Any, operands: _Operands, table: Any, group: Any, step: Any, panel: int
+) -> list[Any]:
     """Four vectors of `[16 of N, 2 of K]`. Vector `i` has columns `i` and `i + 4` of the eight."""
-    words, zeros = emit_load(builder, pointer, _SHORTS), emit_load(builder, zeros, _SHORTS)
+    words = emit_load(builder, _emit_fetch_step(builder, operands, step, panel), _SHORTS)
+    zeros = _emit_at(builder, operands.groups, group, GROUP_WORDS, (2 + panel) * LANES)
+    zeros = emit_load(builder, zeros, _SHORTS)
     nibbles = words, builder.lshr(words, filled(_SHORTS, 4))
     values = [
         _emit_lookup(builder, table, builder.and_(n, filled(_SHORTS, 0x0F0F))) for n in nibbles
@@ -200,11 +276,13 @@ def multiply(
     groups: Any,
     table: Any,
     upcoming: Any,
+    unpacked: Any,
 ) -> Definition:
     """`out = x @ panels`, whose arguments are `_Operands`."""
     floats, size = types.CPointer(types.float32), types.int64
-    signature = types.void(floats, floats, size, size, panels, size, size, floats, table, panels)
-    return define(signature, GroupedMatmul(panels.dtype == from_dtype(FOUR_BITS)).emit)
+    operands = floats, floats, size, size, panels, size, size, floats, table, panels, floats
+    is_four_bit = panels.dtype == from_dtype(FOUR_BITS)
+    return define(types.void(*operands), partial(emit_multiply, is_four_bit))
 
 
 def _emit_e8m0(builder: Any, pointer: Any) -> Any:

@@ -48,7 +48,9 @@ def describe(matrix: PackedMatrix, expert: int) -> list[Value]:
 
 def scratch_bytes(matrix: PackedMatrix) -> int:
     num_groups = matrix.groups.count if matrix.groups else 0
-    return 4 * (BAND_ROWS * PAIR_WIDTH + num_groups * grouped.GROUP_WORDS)
+    has_four_bits = matrix.groups is not None and matrix.groups.table is not None
+    unpacked_bytes = grouped.unpacked_bytes(matrix.padded_k) if has_four_bits else 0
+    return 4 * (BAND_ROWS * PAIR_WIDTH + num_groups * grouped.GROUP_WORDS) + unpacked_bytes
 
 
 @Kernel
@@ -110,10 +112,11 @@ def grouped_linear(
     scales = as_bytes(matrix[GROUP_SCALES]), matrix[SCALE_FORMAT]
     unit, zeros = at_address(sums, matrix[UNIT])[0], as_bytes(matrix[ZEROS])
     grouped.expand_groups(groups, pair, matrix[NUM_GROUPS], *scales, unit, zeros, table)
+    unpacked = groups + matrix[NUM_GROUPS] * grouped.GROUP_WORDS
     for first in range(start, end, BAND_ROWS):
         band, rows = x + first * x_stride, min(BAND_ROWS, end - first)
-        steps = matrix[K], matrix[GROUP_STEPS]
-        grouped.multiply(sums, band, x_stride, rows, weights, *steps, groups, table, upcoming)
+        pair_of_panels = weights, matrix[K], matrix[GROUP_STEPS], groups, table
+        grouped.multiply(sums, band, x_stride, rows, *pair_of_panels, upcoming, unpacked)
         rounded = band if is_four_bit(weights) else at_address(sums, 0)
         target = out, out_stride, residual, first, rows, pair
         _finish(sums, *target, matrix, rounded, x_stride, activation, limit)
