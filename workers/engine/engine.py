@@ -8,24 +8,20 @@ the next one. So the model never waits for the engine, and a new request seldom 
 copied by plans of its own, which queue between the steps. Plans are applied in the order given.
 """
 
-import math
-from collections import deque
-from collections.abc import Iterator
 from concurrent.futures import Future
-from itertools import count
-from typing import NamedTuple
 
-from twinpool.cost_model.step_model import StepModel, Timing, attention_cap, graph_sizes
+from twinpool.cost_model.step_model import StepModel, attention_cap, graph_sizes
 from twinpool.models.grammar_tokenizer import GrammarError
 from twinpool.proto import worker_pb2 as pb
 from twinpool.proto.fingerprint import Fingerprint
-from twinpool.proto.heartbeat import StepInFlight, WorkerCapacity, WorkerHeartbeat
+from twinpool.proto.heartbeat import WorkerCapacity, WorkerHeartbeat
 from twinpool.proto.kv_offload import CacheIdentity
 from twinpool.proto.settings import WorkerSettings
 from twinpool.proto.step_costs import Work
 from twinpool.workers.engine.admission import AdmissionPolicy
 from twinpool.workers.engine.grammar_masks import GrammarMasks
 from twinpool.workers.engine.grammar_matcher import GrammarMatcher
+from twinpool.workers.engine.in_flight import InFlightBatch, InFlightBatches
 from twinpool.workers.engine.kv_cache_manager import KVCacheManager
 from twinpool.workers.engine.kv_connector.base import KVConnector
 from twinpool.workers.engine.kv_connector.offload import KVOffload
@@ -38,7 +34,6 @@ from twinpool.workers.engine.quarantine import Quarantine
 from twinpool.workers.engine.queues import RequestQueues
 from twinpool.workers.engine.reports import Action, KVCacheEvents, OtherRoutersLoadReporter, Outbox
 from twinpool.workers.engine.scheduler import Scheduler
-from twinpool.workers.engine.sequence import Sequence
 from twinpool.workers.step import PENDING, Plan, StepResult
 
 # How long before a step's expected end the next is planned: seconds to launch it, and a share of
@@ -346,69 +341,3 @@ class Engine:
         assert self._output_buffer
         for seq in self._output_buffer.held:
             self._output_buffer.write(seq, self._outbox.report_for(seq))
-
-
-class InFlightBatch(NamedTuple):
-    plan: Plan
-    step: StepInFlight
-    planned_at: float
-    sequences: list[Sequence]  # of its chunks, in order, and then of its spans
-
-
-class InFlightBatches:
-    """The plans that have been given out and not yet applied. Each pins its sequences' blocks."""
-
-    def __init__(self, kv_cache_manager: KVCacheManager) -> None:
-        self._kv_cache_manager = kv_cache_manager
-        self._batches: deque[InFlightBatch] = deque()
-        self._numbers = count()
-        self.busy_s = 0.0  # that all plans have taken
-        self._last_ended_at = self._last_computed_at = -math.inf
-
-    def __len__(self) -> int:
-        return len(self._batches)
-
-    def __iter__(self) -> Iterator[InFlightBatch]:
-        return iter(self._batches)
-
-    @property
-    def running(self) -> InFlightBatch:
-        return self._batches[0]
-
-    @property
-    def last(self) -> InFlightBatch:
-        return self._batches[-1]
-
-    @property
-    def computing(self) -> list[InFlightBatch]:
-        """The batches that have chunks. The others only copy KV."""
-        return [each for each in self._batches if each.plan.chunks]
-
-    @property
-    def running_since(self) -> float:
-        return self.began_at(self.running)
-
-    def began_at(self, batch: InFlightBatch) -> float:
-        """An overlapped plan began when the one before it ended."""
-        return max(batch.planned_at, self._last_ended_at)
-
-    def begin(self, plan: Plan, sequences: list[Sequence], work: Work, now: float) -> None:
-        self._kv_cache_manager.pin(sequences, plan.chunks)
-        step = StepInFlight(next(self._numbers), work)
-        self._batches.append(InFlightBatch(plan, step, now, sequences))
-
-    def mark_computed(self) -> InFlightBatch:
-        """The running batch has its result. It stays pinned until `end`."""
-        batch = self._batches[0]
-        self._kv_cache_manager.mark_computed(batch.sequences, batch.plan.chunks)
-        return batch
-
-    def end(self, now: float) -> Timing:
-        seconds, self._last_ended_at = now - self.running_since, now
-        self.busy_s += max(0, seconds)
-        batch = self._batches.popleft()
-        is_overlapped = batch.planned_at < self._last_computed_at
-        if batch.plan.chunks:
-            self._last_computed_at = now
-        self._kv_cache_manager.unpin(batch.sequences)
-        return Timing(batch.step.work, seconds, is_overlapped)
