@@ -7,7 +7,13 @@ table, which `describe` writes.
 import math
 
 from twinpool.workers.kernels.cpu import grouped
-from twinpool.workers.kernels.cpu.formats import as_bytes, at_address, is_four_bit, upcast
+from twinpool.workers.kernels.cpu.formats import (
+    FOUR_BITS,
+    as_bytes,
+    at_address,
+    is_four_bit,
+    upcast,
+)
 from twinpool.workers.kernels.cpu.jit import F32, I64, Kernel, Stored, subroutine
 from twinpool.workers.kernels.cpu.matmul import TILE_ROWS, multiply
 from twinpool.workers.kernels.cpu.packing import PAIR_WIDTH, PackedMatrix
@@ -48,7 +54,7 @@ def describe(matrix: PackedMatrix, expert: int) -> list[Value]:
 
 def scratch_bytes(matrix: PackedMatrix) -> int:
     num_groups = matrix.groups.count if matrix.groups else 0
-    has_four_bits = matrix.groups is not None and matrix.groups.table is not None
+    has_four_bits = matrix.panels.dtype == FOUR_BITS
     unpacked_bytes = grouped.unpacked_bytes(matrix.padded_k) if has_four_bits else 0
     return 4 * (BAND_ROWS * PAIR_WIDTH + num_groups * grouped.GROUP_WORDS) + unpacked_bytes
 
